@@ -18,12 +18,12 @@ from .records import Records
 # Loaded on first use, so that a short run pays only for what it needs.
 _LAZY = {
     "Deadlock": "locks",
-    "Failed": "compose.failures",
+    "Failed": "compose.calls.failures",
     "LockTimeout": "locks",
-    "Overloaded": "compose.service_calls",
-    "Retry": "compose.failures",
-    "Service": "compose.service",
-    "ServiceClosed": "compose.service_calls",
+    "Overloaded": "compose.service.calls",
+    "Retry": "compose.calls.failures",
+    "Service": "compose.service.service",
+    "ServiceClosed": "compose.service.calls",
     "as_stream": "stages.python.object_streams",
     "batch": "stages.python.batching",
     "branch": "stages.python.junctions",
@@ -37,24 +37,24 @@ _LAZY = {
     "map_batch": "stages.python.batching",
     "merge": "stages.python.junctions",
     "observe": "observe",
-    "pool": "compose.pool",
+    "pool": "compose.pool.building",
     "recurse": "stages.python.recursion",
     "source": "stages.python.functions",
     "subroutine": "stages.streams.subroutines",
     "tee": "stages.python.junctions",
     "testing": "testing",
-    "throttle": "compose.throttle",
+    "throttle": "compose.calls.throttle",
     "to_stream": "stages.python.object_streams",
     "transform": "stages.python.functions",
 }
 
 if TYPE_CHECKING:
     from . import observe, testing
-    from .compose.failures import Failed, Retry
-    from .compose.pool import pool
-    from .compose.service import Service
-    from .compose.service_calls import Overloaded, ServiceClosed
-    from .compose.throttle import throttle
+    from .compose.calls.failures import Failed, Retry
+    from .compose.calls.throttle import throttle
+    from .compose.pool.building import pool
+    from .compose.service.calls import Overloaded, ServiceClosed
+    from .compose.service.service import Service
     from .locks import Deadlock, LockTimeout, lock
     from .observe import jeremy
     from .stages.python.batching import batch, map_batch

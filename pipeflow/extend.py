@@ -45,12 +45,12 @@ from .spec.scanner import Scanner
 
 _LAZY = {
     "log_failure": "compose.supervision",
-    "server_pool": "compose.pool",
+    "server_pool": "compose.pool.building",
     "supervised": "compose.supervision",
 }
 
 if TYPE_CHECKING:
-    from .compose.pool import server_pool
+    from .compose.pool.building import server_pool
     from .compose.supervision import log_failure, supervised
 else:
     __getattr__ = on_first_use(globals(), _LAZY)

@@ -23,7 +23,7 @@ from .spec.parser import parse
 from .spec.registry import Registry
 
 if TYPE_CHECKING:
-    from .compose.service import Service
+    from .compose.service.service import Service
 
 In = TypeVar("In", contravariant=True, default=Any)
 Out = TypeVar("Out", covariant=True, default=Any)
@@ -180,7 +180,9 @@ class Flow(Generic[In, Out]):
         seconds; an exception in the block cancels them. A failure in that drain which no caller was
         told of is raised here.
         """
-        return _later("compose.service").serve(self, grace=grace, plain=plain, max_calls=max_calls)  # type: ignore[no-any-return]
+        return _later("compose.service.service").serve(
+            self, grace=grace, plain=plain, max_calls=max_calls
+        )  # type: ignore[no-any-return]
 
     def run_sync(
         self, *, backend: Literal["asyncio", "trio"] = "asyncio", plain: bool | Mode = False

@@ -81,8 +81,8 @@ def private_lock_table(tmp_path_factory):
 @pytest.fixture
 def quick_checks(monkeypatch):
     """Look for a partial stall all the time, and not twice a second."""
-    monkeypatch.setattr("pipeflow.core.stall_watch.INTERVAL", 0.005)
-    monkeypatch.setattr("pipeflow.core.stall_watch._SHARE", 1)
+    monkeypatch.setattr("pipeflow.core.stalls.watch.INTERVAL", 0.005)
+    monkeypatch.setattr("pipeflow.core.stalls.watch._SHARE", 1)
 
 
 @pytest.fixture

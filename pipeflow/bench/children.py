@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Final
 
-from ..compose.sizing import CHECKING, FIRST_SIZE
+from ..compose.pool.sizing import CHECKING, FIRST_SIZE
 from .effort import Effort, effort_of
 from .plan import AUTO, BenchError, Trial
 

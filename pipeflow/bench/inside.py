@@ -3,7 +3,7 @@
 from typing import Any
 
 import pipeflow as pf
-from pipeflow.compose import pool as pools
+from pipeflow.compose.pool import building as pools
 
 from .children import own_trial, report
 from .in_turn import round_robin

@@ -114,7 +114,7 @@ def run(
 
 
 def _resuming(flow: Flow[Any, Any], checkpoint: str) -> Flow[Any, Any]:
-    from ..compose.checkpoint import with_checkpoint
+    from ..compose.delivery.checkpoint import with_checkpoint
     from ..stages.files.stages import getfiles, glob, read_file
 
     def is_stage(port: Port, stage: Callable[..., object]) -> bool:

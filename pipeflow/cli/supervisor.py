@@ -17,7 +17,7 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from math import inf
 
-from ..compose.failures import Retry
+from ..compose.calls.failures import Retry
 from ..log import Logger
 from ..net._address import Address, bind, remove_socket_file
 from .blocking import describe_stack

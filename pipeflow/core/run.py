@@ -20,7 +20,7 @@ from .dispatcher import Dispatcher
 from .io import IO
 from .lifecycle import Life
 from .stage import Stage
-from .stall_watch import StallWatch
+from .stalls.watch import StallWatch
 from .states import Count, StageState, counts_of, states_of
 from .subpipeline import Subpipeline
 from .waiting import Sleeper

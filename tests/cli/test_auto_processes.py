@@ -10,7 +10,7 @@ from support.smtp import HANG_UP, drain, fill, mail, next_hop, talking
 from support.sockets import exchange
 
 import pipeflow as pf
-from pipeflow.compose import pool
+from pipeflow.compose.pool import building as pool
 from pipeflow.servers import smtp, tcp
 
 

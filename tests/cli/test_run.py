@@ -103,7 +103,7 @@ def test_a_short_run_loads_nothing_heavy():
         first, *modules = process.communicate()[0].decode().split()
     assert first == "x"
     assert not {"trio", "structlog", "rich", "sqlite3", "importlib.metadata"} & set(modules)
-    assert not {"pipeflow.compose.pool", "pipeflow.compose.supervision"} & set(modules)
+    assert not {"pipeflow.compose.pool.building", "pipeflow.compose.supervision"} & set(modules)
 
 
 @BACKENDS

@@ -11,7 +11,7 @@ import trio.testing
 from support.engine import with_receipts
 
 import pipeflow as pf
-from pipeflow.compose import sizing
+from pipeflow.compose.pool import sizing
 from pipeflow.observe import jeremy
 
 TRIP = 0.05

@@ -157,7 +157,7 @@ async def test_records_with_one_key_are_handled_one_at_a_time_in_order(plain, or
 
 
 async def test_a_pool_grows_while_work_waits_and_shrinks_again(plain, monkeypatch):
-    monkeypatch.setattr("pipeflow.compose.pool_dealer.IDLE_SECONDS", 0.01)
+    monkeypatch.setattr("pipeflow.compose.pool.dealer.IDLE_SECONDS", 0.01)
     send, receive = anyio.create_memory_object_stream(100)
     started, done = [], []
 
@@ -193,7 +193,7 @@ async def test_a_rebuilt_process_starts_from_the_context_of_the_flow(plain):
 
 
 async def test_a_pool_still_grows_when_work_comes_as_processes_retire(plain, monkeypatch):
-    monkeypatch.setattr("pipeflow.compose.pool_dealer.IDLE_SECONDS", 0.0002)
+    monkeypatch.setattr("pipeflow.compose.pool.dealer.IDLE_SECONDS", 0.0002)
     send, receive = anyio.create_memory_object_stream(100)
     started = []
 

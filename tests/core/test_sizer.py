@@ -5,8 +5,8 @@ from statistics import median
 import pytest
 from support.simulated_pool import Simulation
 
-from pipeflow.compose import sizing
-from pipeflow.compose.sizing import Sizer
+from pipeflow.compose.pool import sizing
+from pipeflow.compose.pool.sizing import Sizer
 
 
 def settled(capacity, delays="exponential", **settings):

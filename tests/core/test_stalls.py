@@ -39,7 +39,7 @@ async def test_a_stall_lists_each_stage_with_its_state_stream_and_record(plain):
 async def test_a_certain_stall_needs_no_timer_and_an_outer_deadline_does_not_hide_it(
     plain, monkeypatch
 ):
-    monkeypatch.setattr("pipeflow.core.stall_watch.INTERVAL", 1000)
+    monkeypatch.setattr("pipeflow.core.stalls.watch.INTERVAL", 1000)
     with anyio.fail_after(20), pytest.raises(pf.Stalled):
         async with (pf.source("a") | pf.map(str) | "(end ?) o: fanout | i: fanin ? o: | i:").open(
             plain=plain
@@ -101,7 +101,7 @@ async def test_a_full_elastic_counts_as_a_wait(plain):
 
 @pytest.mark.parametrize("most", [2, 4])
 async def test_a_stall_through_a_pool_is_found(plain, most, monkeypatch):
-    monkeypatch.setattr("pipeflow.compose.pool_dealer.IDLE_SECONDS", 1000)
+    monkeypatch.setattr("pipeflow.compose.pool.dealer.IDLE_SECONDS", 1000)
     split, join = pf.label("fanout"), pf.label("fanin")
     flow = pf.pipe(
         pf.source(range(99)) | split | join,

@@ -17,7 +17,7 @@ from support.awkward import Busy, Subject
 from support.embedding import Awkward, Unreadable, call_each, misbehave, start_processes, until
 
 import pipeflow as pf
-from pipeflow.compose import executors
+from pipeflow.compose.calls import executors
 
 
 def executor_threads():

@@ -10,7 +10,7 @@ import pytest
 from support.embedding import until, with_receipts
 
 import pipeflow as pf
-from pipeflow.compose import items
+from pipeflow.compose.calls import items
 from pipeflow.servers import http, smtp, tcp
 
 AT_ONCE = pf.Retry(3, delay=0)

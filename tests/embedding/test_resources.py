@@ -8,7 +8,7 @@ import pytest
 from support.embedding import call_each, logged_resource, misbehave_with, until
 
 import pipeflow as pf
-from pipeflow.compose import provisions
+from pipeflow.compose.calls import equipment as provisions
 from pipeflow.servers import http, smtp, tcp
 
 

@@ -9,7 +9,7 @@ from support.embedding import call_each, outcome, until
 from support.simulated_time import both_loops, simulate
 
 import pipeflow as pf
-from pipeflow.compose.service_streams import READ_AHEAD
+from pipeflow.compose.service.streams import READ_AHEAD
 
 modes = pytest.mark.parametrize("plain", [False, True], ids=["fast", "plain"])
 

@@ -232,7 +232,7 @@ async def test_a_file_can_be_appended_to_itself(folder):
 
 
 async def test_appending_waits_for_the_lock_and_that_is_no_stall(folder, monkeypatch):
-    monkeypatch.setattr("pipeflow.core.stall_watch.INTERVAL", 0.001)
+    monkeypatch.setattr("pipeflow.core.stalls.watch.INTERVAL", 0.001)
     (folder / "log").touch()
     settled = []
     flow = with_receipts("abcde", settled.append, 2) | ">> log"

@@ -5,7 +5,7 @@ import random
 from collections import deque
 from itertools import count
 
-from pipeflow.compose.sizing import SPARE, Sizer
+from pipeflow.compose.pool.sizing import SPARE, Sizer
 
 # Each gives a delay whose mean is 1.
 DELAYS = {

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from typing import NamedTuple
 
-from ...compose.feedback import CHILDREN, Loop
-from ...compose.pool import POOL
-from ...compose.pool_dealer import PoolSettings
+from ...compose.pool.building import POOL
+from ...compose.pool.dealer import PoolSettings
+from ...compose.pool.recursion import CHILDREN, Loop
 from ...graph.declaration import DISCARD
 from ...graph.graph import Connector, Graph, Node, Port
 from .._words import title

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ...core.link import EMPTY
 from ...core.stage import Stage
-from ...core.stalls import waits_on
+from ...core.stalls.analysis import waits_on
 from ...core.states import StageState, State
 from ...core.subpipeline import Subpipeline
 from ...graph.declaration import Delay

@@ -9,7 +9,7 @@ from operator import itemgetter
 from types import SimpleNamespace
 from typing import Any, Final
 
-from ...compose.failures import Failed
+from ...compose.calls.failures import Failed
 from ...errors import SpecError
 from ...extend import (
     IO,

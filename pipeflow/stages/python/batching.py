@@ -6,11 +6,11 @@ from typing import Any, Unpack, overload
 
 from typing_extensions import TypeVar
 
-from ...compose.batch_calls import BatchCalls
-from ...compose.call_settings import CallSettings, Options
-from ...compose.calling import Caller
-from ...compose.gathering import write_timed_batches
-from ...compose.items import listed_if_ordered
+from ...compose.calls.batches import BatchCalls
+from ...compose.calls.calling import Caller
+from ...compose.calls.gathering import write_timed_batches
+from ...compose.calls.items import listed_if_ordered
+from ...compose.calls.settings import CallSettings, Options
 from ...extend import IO, Regroup, Work, builtin, named
 from ...flow import Flow
 from ...flow_types import AnyBatches, Batches

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
 from typing_extensions import TypeVar
 
-from ...compose.items import ItemReader
+from ...compose.calls.items import ItemReader
 from ...extend import IO, Delay, Map, Select, Source, builtin, named
 from ...flow import Flow
 from ...flow_types import Selection
 from ...graph.steps import ExpandInParts
 
 if TYPE_CHECKING:
-    from ...compose.call_settings import Options
+    from ...compose.calls.settings import Options
 
 A = TypeVar("A", bound=Any, default=Any)
 B = TypeVar("B", default=Any)
@@ -53,7 +53,7 @@ def source(
         flow = threaded_source(records, executor)
     if checkpoint is None:
         return flow
-    from ...compose.checkpoint import CheckpointSettings, checkpointed
+    from ...compose.delivery.checkpoint import CheckpointSettings, checkpointed
 
     return flow | checkpointed(CheckpointSettings(os.fspath(checkpoint)))
 

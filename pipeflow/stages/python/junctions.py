@@ -7,7 +7,7 @@ from typing import Any, cast, overload
 from typing_extensions import TypeVar
 
 from ...compose.enclosing import calls_in
-from ...compose.pool import special_pool
+from ...compose.pool.building import special_pool
 from ...errors import EndOfFile, SpecError
 from ...extend import IO, Delay, Traffic, as_flow, builtin
 from ...flow import Flow, Label, call_of, label, pipe

@@ -6,10 +6,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Final
 
-from ...compose.call_settings import CallSettings, Options
-from ...compose.calling import Caller
-from ...compose.items import ItemReader, listed
-from ...compose.reading_ahead import ReadingAhead, StreamingAhead, Write, filling, write_each
+from ...compose.calls.calling import Caller
+from ...compose.calls.items import ItemReader, listed
+from ...compose.calls.reading_ahead import ReadingAhead, StreamingAhead, Write, filling, write_each
+from ...compose.calls.settings import CallSettings, Options
 from ...declare import Traits
 from ...errors import EndOfFile
 from ...extend import IO, Delay, Hold, Map, Place, Placed, Select, Work, builtin

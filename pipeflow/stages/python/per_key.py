@@ -8,7 +8,7 @@ from typing import Any, Final, cast
 
 from typing_extensions import TypeVar
 
-from ...compose.gathering import sift
+from ...compose.calls.gathering import sift
 from ...errors import EndOfFile
 from ...extend import IO, Delay, Hold, builtin, named
 from ...flow import Flow

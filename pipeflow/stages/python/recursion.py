@@ -6,9 +6,9 @@ from typing import Any, Final
 from typing_extensions import TypeVar
 
 from ...compose.enclosing import calls_in
-from ...compose.feedback import Loop, children_of, without_tickets
 from ...compose.keys import check_key_function
-from ...compose.pool import special_pool
+from ...compose.pool.building import special_pool
+from ...compose.pool.recursion import Loop, children_of, without_tickets
 from ...extend import IO, Delay, builtin, named, supervised
 from ...flow import Flow, pipe
 from .functions import name_of

@@ -4,9 +4,9 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 from contextvars import copy_context
 from typing import Any
 
-from ...compose.executors import Executor
-from ...compose.items import ItemQueue
-from ...compose.provisions import provided
+from ...compose.calls.equipment import provided
+from ...compose.calls.executors import Executor
+from ...compose.calls.items import ItemQueue
 from ...errors import EndOfFile, StageError
 from ...extend import IO, Bell, Source, builtin
 

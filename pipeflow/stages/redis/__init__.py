@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Final, Generic, Never
 
 from typing_extensions import TypeVar
 
-from ...compose.failures import Retry
+from ...compose.calls.failures import Retry
 from ...errors import SpecError
 from ...extend import IO, Delay, Place, Placed, Sink, Work, builtin
 from ...graph.declaration import DISCARD

@@ -24,7 +24,7 @@ from coredis.connection import (
 )
 from coredis.parser import Parser
 
-from ...compose.failures import Retry
+from ...compose.calls.failures import Retry
 from ...log import Logger
 from .server import RedisError, RedisUnavailable, Server
 

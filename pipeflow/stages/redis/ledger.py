@@ -18,7 +18,7 @@ from heapq import heapify, heappop, heappush
 from itertools import count
 from typing import Any, Final, NamedTuple
 
-from ...compose.failures import Retry
+from ...compose.calls.failures import Retry
 from ...errors import StageError, Stalled, Unfinished
 from ...log import Logger
 

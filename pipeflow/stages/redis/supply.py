@@ -6,7 +6,7 @@ from typing import Any, Final
 
 import anyio
 
-from ...compose.failures import Retry
+from ...compose.calls.failures import Retry
 from ...extend import Bell, Nudge
 from ...log import Logger
 from .client import client_of

@@ -3,8 +3,8 @@
 from typing import Any, Literal, TypeVar
 
 from ...compose.enclosing import calls_in
-from ...compose.pool import POOL_TRAFFIC
-from ...compose.pool import pool as pool_of
+from ...compose.pool.building import POOL_TRAFFIC
+from ...compose.pool.building import pool as pool_of
 from ...extend import IO, Delay, Place, Placed, Scanner, Work, as_flow, builtin
 from ...flow import Flow, pipe
 from ..files.stages import write_bytes, write_file

@@ -12,18 +12,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Final
 
-from ..backend.loop import Alarm
-from ..core.lifecycle import Life
-from ..core.link import EMPTY, Link
-from ..core.receipts import MIXED, Claim
-from ..core.stage import Group, Stage
-from ..core.waiting import Bell, Waiter
-from ..errors import StageError, Unfinished
-from ..flow import Flow, pipe
-from ..graph.declaration import INPUT, OUTPUT
-from .keys import check_key
-from .pool_collector import Collector, Job, Outbox
-from .supervision import CONNECTOR, OnError, supervised
+from ...backend.loop import Alarm
+from ...core.lifecycle import Life
+from ...core.link import EMPTY, Link
+from ...core.receipts import MIXED, Claim
+from ...core.stage import Group, Stage
+from ...core.waiting import Bell, Waiter
+from ...errors import StageError, Unfinished
+from ...flow import Flow, pipe
+from ...graph.declaration import INPUT, OUTPUT
+from ..keys import check_key
+from ..supervision import CONNECTOR, OnError, supervised
+from .collector import Collector, Job, Outbox
 
 IDLE_SECONDS: Final = 5.0  # before a process beyond the first `processes` is retired
 _RUNNING: Final = Life.RUNNING

@@ -8,10 +8,10 @@ from itertools import islice
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, Final
 
-from ..backend.contexts import awaited_in, iterated_in
-from ..backend.threads import from_any_thread
-from ..core.io import IO
-from ..graph.steps import NOTHING, is_pending
+from ...backend.contexts import awaited_in, iterated_in
+from ...backend.threads import from_any_thread
+from ...core.io import IO
+from ...graph.steps import NOTHING, is_pending
 
 MAX_GATHERED: Final = 10_000_000  # items of one call
 MAX_AHEAD: Final = 256  # items that a thread may make before they are wanted

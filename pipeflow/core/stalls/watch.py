@@ -5,12 +5,14 @@ from collections.abc import Callable, Generator, Iterable
 from time import perf_counter
 from typing import Any, Final
 
-from ..backend.loop import Timer
-from ..errors import Stalled
-from ..log import Logger
-from .dispatcher import SLICE
-from .stage import Stage
-from .stalls import (
+from ...backend.loop import Timer
+from ...errors import Stalled
+from ...log import Logger
+from ..dispatcher import SLICE
+from ..stage import Stage
+from ..states import StageState
+from ..subpipeline import Subpipeline
+from .analysis import (
     Waits,
     closed_in_steps,
     has_scope_deadline,
@@ -19,8 +21,6 @@ from .stalls import (
     stalled_among,
     waits_on,
 )
-from .states import StageState
-from .subpipeline import Subpipeline
 
 log = Logger("pipeflow")
 

@@ -9,13 +9,13 @@ from weakref import WeakKeyDictionary
 
 from typing_extensions import TypeVar
 
-from ..core.io import IO
-from ..core.waiting import Bell
-from ..declare import builtin, named
-from ..flow_types import AnySelection
-from ..graph.graph import Node
-from ..graph.steps import Map
-from .enclosing import upstream
+from ...core.io import IO
+from ...core.waiting import Bell
+from ...declare import builtin, named
+from ...flow_types import AnySelection
+from ...graph.graph import Node
+from ...graph.steps import Map
+from ..enclosing import upstream
 
 T = TypeVar("T", default=Any)
 

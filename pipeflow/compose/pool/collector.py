@@ -13,13 +13,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Final
 
-from ..core.lifecycle import Life
-from ..core.link import EMPTY, UNCONNECTED, Link
-from ..core.receipts import Claim, Receipt
-from ..core.stage import Group, Stage
-from ..core.waiting import Bell, Waiter
-from ..graph.declaration import INPUT
-from .pool_bypass import Bypass, bypasses_of
+from ...core.lifecycle import Life
+from ...core.link import EMPTY, UNCONNECTED, Link
+from ...core.receipts import Claim, Receipt
+from ...core.stage import Group, Stage
+from ...core.waiting import Bell, Waiter
+from ...graph.declaration import INPUT
+from .bypass import Bypass, bypasses_of
 
 _RUNNING: Final = Life.RUNNING
 

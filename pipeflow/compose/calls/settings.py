@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, TypedDict
 
-from ..core.run import Run
-from ..errors import SpecError
-from ..flow import Flow, as_flow
-from ..graph.graph import Graph
-from ..graph.steps import is_async
+from ...core.run import Run
+from ...errors import SpecError
+from ...flow import Flow, as_flow
+from ...graph.graph import Graph
+from ...graph.steps import is_async
+from .equipment import prepare
 from .error_flow import check_errors_flow
 from .executors import NOT_PLAIN, Executor, plain_result
 from .failures import Failed, Retry
 from .items import gathered
-from .provisions import prepare
 from .resources import Resources
 
 

@@ -5,17 +5,17 @@ from collections.abc import Awaitable, Callable
 from contextvars import Context
 from typing import Any
 
-from ..backend.contexts import changes
-from ..core.io import IO
-from ..core.link_states import StreamState
-from ..core.receipts import Claim, Hold
-from ..errors import EndOfFile
+from ...backend.contexts import changes
+from ...core.io import IO
+from ...core.link_states import StreamState
+from ...core.receipts import Claim, Hold
+from ...errors import EndOfFile
+from ..enclosing import nesting
+from ..pool.building import POOL
 from .calling import Caller, GaveUp, Submitted
-from .enclosing import nesting
 from .executors import plain_result
 from .failures import CallReceipt
 from .items import ItemQueue
-from .pool import POOL
 
 # Writes what comes of a record and its result, with the hold's receipts, and releases the hold.
 Write = Callable[[IO[Any, Any], Any, Any, Hold], Awaitable[object]]

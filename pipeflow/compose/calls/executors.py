@@ -20,13 +20,13 @@ from typing import TYPE_CHECKING, Any, Final
 import anyio
 import sniffio
 
-from ..backend.loop import Alarm
-from ..backend.scopes import CLEANUP_GRACE
-from ..backend.threads import from_any_thread
-from ..backend.timeouts import timed_out
-from ..core.run import Run
-from ..errors import Unfinished
-from .provisions import Provision
+from ...backend.loop import Alarm
+from ...backend.scopes import CLEANUP_GRACE
+from ...backend.threads import from_any_thread
+from ...backend.timeouts import timed_out
+from ...core.run import Run
+from ...errors import Unfinished
+from .equipment import Provision
 from .resources import SLOW_TO_CLOSE, enter_plain, exception_info
 
 if TYPE_CHECKING:

@@ -20,17 +20,17 @@ from zlib import crc32
 import anyio
 from anyio import to_thread
 
-from ..core.io import IO
-from ..core.receipts import Receipt
-from ..core.run import Run
-from ..declare import builtin
-from ..disk import sync_directory, sync_file
-from ..errors import SpecError, StageError, Unfinished
-from ..flow import Flow, call_of
-from ..graph.graph import Block, Element, Graph, Node, Pipeline, Port, Use
-from ..graph.steps import Select
-from .enclosing import calls_in
-from .provisions import Provision, prepare
+from ...core.io import IO
+from ...core.receipts import Receipt
+from ...core.run import Run
+from ...declare import builtin
+from ...disk import sync_directory, sync_file
+from ...errors import SpecError, StageError, Unfinished
+from ...flow import Flow, call_of
+from ...graph.graph import Block, Element, Graph, Node, Pipeline, Port, Use
+from ...graph.steps import Select
+from ..calls.equipment import Provision, prepare
+from ..enclosing import calls_in
 
 FORMAT: Final = 1
 SAVE_SECONDS: Final = 0.1

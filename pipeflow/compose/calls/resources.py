@@ -7,12 +7,12 @@ from typing import Any, Final
 
 import anyio
 
-from ..backend.scopes import CLEANUP_GRACE
-from ..core.io import IO
-from ..core.run import Run
-from ..core.waiting import Bell
-from ..errors import StageError, Unfinished
-from .provisions import Provision
+from ...backend.scopes import CLEANUP_GRACE
+from ...core.io import IO
+from ...core.run import Run
+from ...core.waiting import Bell
+from ...errors import StageError, Unfinished
+from .equipment import Provision
 
 SLOW_TO_CLOSE: Final = f"the resource took more than {CLEANUP_GRACE:g} s to close"
 

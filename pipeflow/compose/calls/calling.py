@@ -6,19 +6,19 @@ from contextvars import Context
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..backend.contexts import awaited_in, changes
-from ..backend.timeouts import Timed, time_limit
-from ..core.io import IO
-from ..core.receipts import Hold
-from ..core.waiting import Bell
-from ..errors import StageError
-from ..graph.graph import Node
-from ..graph.steps import NOTHING, is_pending
-from .call_settings import CallSettings
+from ...backend.contexts import awaited_in, changes
+from ...backend.timeouts import Timed, time_limit
+from ...core.io import IO
+from ...core.receipts import Hold
+from ...core.waiting import Bell
+from ...errors import StageError
+from ...graph.graph import Node
+from ...graph.steps import NOTHING, is_pending
+from .equipment import provided
 from .error_flow import diverting, errors_of
 from .executors import Executor, Outcome, Submission
 from .failures import CallReceipt, Failed
-from .provisions import provided
+from .settings import CallSettings
 from .throttle import Limiter, limiters_before
 
 

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from math import inf
 from typing import Any, Final
 
-from ..backend.loop import Alarm
-from ..core.link import EMPTY, Link
-from ..core.stage import Stage
-from ..log import Logger
-from .pool_collector import Collector, Outbox
-from .pool_dealer import Dealer, PoolSettings, Process
+from ...backend.loop import Alarm
+from ...core.link import EMPTY, Link
+from ...core.stage import Stage
+from ...log import Logger
+from .collector import Collector, Outbox
+from .dealer import Dealer, PoolSettings, Process
 from .sizing import HELD, SLOW_CONSUMER, SPARE, STARTING, Sizer
 
 log = Logger("pipeflow.pool.size")

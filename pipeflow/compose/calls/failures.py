@@ -10,8 +10,8 @@ from typing import Any, Generic
 
 from typing_extensions import TypeVar
 
-from ..core.receipts import Receipt
-from ..graph.steps import require_plain
+from ...core.receipts import Receipt
+from ...graph.steps import require_plain
 
 T = TypeVar("T", covariant=True, default=Any)
 

@@ -6,8 +6,8 @@ from itertools import chain, repeat
 from math import inf
 from typing import Any, NamedTuple
 
-from ..core.receipts import NO_HOLD, Claim, Hold
-from ..errors import StageError
+from ...core.receipts import NO_HOLD, Claim, Hold
+from ...errors import StageError
 from .calling import Caller, GaveUp, Submitted
 from .executors import Outcome
 from .gathering import gather

@@ -13,25 +13,25 @@ from functools import partial
 from threading import get_ident
 from typing import Any, Final, Generic, TypeVar
 
-from ..core.io import IO
-from ..core.lifecycle import Life
-from ..core.link import EMPTY
-from ..core.run import Mode, Run
-from ..core.stage import Stage
-from ..core.states import Count, State
-from ..core.waiting import Bell, Waiter
-from ..declare import builtin
-from ..errors import Dropped, SpecError, Stalled
-from ..flow import Flow, In, Out, pipe
-from ..graph.declaration import OUTPUT
-from ..graph.graph import Connector, Graph, Port
-from ..log import Logger
+from ...core.io import IO
+from ...core.lifecycle import Life
+from ...core.link import EMPTY
+from ...core.run import Mode, Run
+from ...core.stage import Stage
+from ...core.states import Count, State
+from ...core.waiting import Bell, Waiter
+from ...declare import builtin
+from ...errors import Dropped, SpecError, Stalled
+from ...flow import Flow, In, Out, pipe
+from ...graph.declaration import OUTPUT
+from ...graph.graph import Connector, Graph, Port
+from ...log import Logger
+from ..supervision import supervised
+from .admission import Line
+from .calls import CallerLeft, Overloaded, ServiceCall, ServiceClosed
 from .guards import counted, guarded
-from .service_calls import CallerLeft, Overloaded, ServiceCall, ServiceClosed
-from .service_line import Line
-from .service_reentry import wait_from_within
-from .service_streams import READ_AHEAD, StreamCall
-from .supervision import supervised
+from .reentry import wait_from_within
+from .streams import READ_AHEAD, StreamCall
 
 Kind = TypeVar("Kind", bound=ServiceCall)
 

@@ -19,17 +19,17 @@ from time import perf_counter
 from typing import Final
 from weakref import WeakSet
 
-from ..backend.deadlines import deadline_of
-from ..backend.loop import Alarm
-from ..core.link import EMPTY, UNCONNECTED, Link
-from ..core.run import Run
-from ..core.stage import Stage
-from ..core.waiting import Bell, Waiter
-from ..graph.declaration import Delay
-from ..graph.graph import Graph, Port
-from .enclosing import calls_in
-from .pool_dealer import Dealer
-from .service_calls import TOO_BUSY, NeverBegun, Overloaded, ServiceCall, ServiceClosed
+from ...backend.deadlines import deadline_of
+from ...backend.loop import Alarm
+from ...core.link import EMPTY, UNCONNECTED, Link
+from ...core.run import Run
+from ...core.stage import Stage
+from ...core.waiting import Bell, Waiter
+from ...graph.declaration import Delay
+from ...graph.graph import Graph, Port
+from ..enclosing import calls_in
+from ..pool.dealer import Dealer
+from .calls import TOO_BUSY, NeverBegun, Overloaded, ServiceCall, ServiceClosed
 
 _SAMPLES: Final = 32
 _ENOUGH: Final = 3  # samples, so that one slow start or one cancelled call decides nothing

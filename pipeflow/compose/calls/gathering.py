@@ -4,12 +4,12 @@ from collections.abc import Callable
 from math import inf
 from typing import Any, Final
 
-from ..core.io import IO
-from ..core.lifecycle import Life
-from ..core.link import EMPTY
-from ..core.receipts import Claim
-from ..core.stage import Stage
-from ..core.waiting import Bell, Waiter
+from ...core.io import IO
+from ...core.lifecycle import Life
+from ...core.link import EMPTY
+from ...core.receipts import Claim
+from ...core.stage import Stage
+from ...core.waiting import Bell, Waiter
 
 _RUNNING: Final = Life.RUNNING
 

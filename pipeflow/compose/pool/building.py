@@ -13,20 +13,20 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any, Final, Literal, TypeVar, overload
 
-from ..core.io import IO
-from ..declare import builtin, named
-from ..errors import SpecError
-from ..flow import Flow, as_flow, call_of
-from ..flow_types import Batches, Selection
-from ..graph.declaration import Delay
-from ..graph.steps import Place, Placed, Work
-from ..graph.traffic import Traffic
-from .keys import check_key_function
-from .pool_auto import AutoDealer
-from .pool_collector import Collector
-from .pool_dealer import Dealer, PoolSettings
+from ...core.io import IO
+from ...declare import builtin, named
+from ...errors import SpecError
+from ...flow import Flow, as_flow, call_of
+from ...flow_types import Batches, Selection
+from ...graph.declaration import Delay
+from ...graph.steps import Place, Placed, Work
+from ...graph.traffic import Traffic
+from ..keys import check_key_function
+from ..supervision import CONNECTOR, OnError, log_failure
+from .auto import AutoDealer
+from .collector import Collector
+from .dealer import Dealer, PoolSettings
 from .sizing import DEFAULT_LIMIT
-from .supervision import CONNECTOR, OnError, log_failure
 
 A = TypeVar("A", bound=Any)
 B = TypeVar("B")

@@ -4,12 +4,12 @@ from collections.abc import Awaitable, Callable
 from contextvars import Context
 from typing import Any, Final, Protocol
 
-from ..backend.loop import Timer
-from ..core.run import Run
-from ..errors import StageError, Stalled
-from ..log import Logger
-from .failures import CallReceipt
-from .pool_bypass import Bypass, bypasses_of
+from ...backend.loop import Timer
+from ...core.run import Run
+from ...errors import StageError, Stalled
+from ...log import Logger
+from ..calls.failures import CallReceipt
+from ..pool.bypass import Bypass, bypasses_of
 
 log = Logger("pipeflow.service")
 

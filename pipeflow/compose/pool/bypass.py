@@ -8,8 +8,8 @@ call has a bypass: its records keep their order among themselves only.
 from collections import defaultdict, deque
 from typing import Any
 
-from ..core.receipts import Claim
-from ..core.run import Run
+from ...core.receipts import Claim
+from ...core.run import Run
 
 
 class Bypass:

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from contextvars import Context
 from typing import Any, Final, Generic
 
-from ..core.link import EMPTY
-from ..core.run import Run
-from ..core.stage import Stage
-from ..core.subpipeline import Subpipeline
-from ..errors import Unfinished
-from ..flow import Out
-from .pool_bypass import Bypass
-from .service_calls import CallerLeft, Owner, ServiceCall
+from ...core.link import EMPTY
+from ...core.run import Run
+from ...core.stage import Stage
+from ...core.subpipeline import Subpipeline
+from ...errors import Unfinished
+from ...flow import Out
+from ..pool.bypass import Bypass
+from .calls import CallerLeft, Owner, ServiceCall
 
 READ_AHEAD: Final = 16  # results that wait for the reader, before the call's process must wait too
 MAX_UNREAD: Final = 4096  # ... and before a stage that is shared with other calls must

@@ -8,19 +8,19 @@ from collections.abc import Iterator
 from math import inf
 from typing import Final
 
-from ..backend.deadlines import deadline_of
-from ..backend.inspection import has_children
-from ..backend.loop import Alarm
-from ..core.link import EMPTY
-from ..core.run import Run
-from ..core.stage import Stage
-from ..core.stalls import is_users
-from ..core.states import State
-from ..core.waiting import Bell
-from ..graph.declaration import Delay
-from ..log import Logger, RareWarnings
-from .service_calls import ServiceCall
-from .service_line import Line
+from ...backend.deadlines import deadline_of
+from ...backend.inspection import has_children
+from ...backend.loop import Alarm
+from ...core.link import EMPTY
+from ...core.run import Run
+from ...core.stage import Stage
+from ...core.stalls.analysis import is_users
+from ...core.states import State
+from ...core.waiting import Bell
+from ...graph.declaration import Delay
+from ...log import Logger, RareWarnings
+from .admission import Line
+from .calls import ServiceCall
 
 log = Logger("pipeflow.service")
 

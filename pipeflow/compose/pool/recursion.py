@@ -21,17 +21,17 @@ from dataclasses import dataclass
 from typing import Any, Final
 from weakref import finalize
 
-from ..core.io import IO
-from ..core.lifecycle import Life
-from ..core.link import EMPTY, Link
-from ..core.receipts import MIXED, Claim, Hold
-from ..core.stage import Group, Stage
-from ..declare import builtin
-from ..errors import StageError, Unfinished
-from ..graph.steps import Map, is_pending
-from .keys import check_key
-from .pool_collector import Collector
-from .pool_dealer import Dealer, PoolSettings, Process
+from ...core.io import IO
+from ...core.lifecycle import Life
+from ...core.link import EMPTY, Link
+from ...core.receipts import MIXED, Claim, Hold
+from ...core.stage import Group, Stage
+from ...declare import builtin
+from ...errors import StageError, Unfinished
+from ...graph.steps import Map, is_pending
+from ..keys import check_key
+from .collector import Collector
+from .dealer import Dealer, PoolSettings, Process
 
 BREADTH: Final = 10_000  # past so many waiting, the newest goes first, to keep the queue short
 MAX_SEARCHES: Final = 1_000  # callers whose records take turns; the next one waits

@@ -11,11 +11,11 @@ from typing import Any, Final, TypeVar
 
 import anyio
 
-from ..backend.loop import Alarm
-from ..core.io import IO
-from ..core.run import Run
-from ..errors import EndOfFile, SpecError, StageError, Unfinished
-from .enclosing import shared
+from ...backend.loop import Alarm
+from ...core.io import IO
+from ...core.run import Run
+from ...errors import EndOfFile, SpecError, StageError, Unfinished
+from ..enclosing import shared
 
 SPARE_SECONDS: Final = 5.0  # for which a resource or a thread that no stage needs is kept
 

@@ -9,18 +9,18 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from ..core.io import IO
-from ..core.receipts import MIXED, Claim, Hand, Hold
-from ..core.stage import Group, Stage
-from ..core.waiting import Bell
-from ..declare import builtin
-from ..errors import SpecError, StageError
-from ..flow import Flow, as_flow, pipe
-from ..graph.graph import Node
-from ..log import Logger
-from .enclosing import shared
+from ...core.io import IO
+from ...core.receipts import MIXED, Claim, Hand, Hold
+from ...core.stage import Group, Stage
+from ...core.waiting import Bell
+from ...declare import builtin
+from ...errors import SpecError, StageError
+from ...flow import Flow, as_flow, pipe
+from ...graph.graph import Node
+from ...log import Logger
+from ..enclosing import shared
+from ..supervision import CONNECTOR, supervised
 from .failures import Failed
-from .supervision import CONNECTOR, supervised
 
 log = Logger("pipeflow")
 

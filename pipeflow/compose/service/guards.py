@@ -10,12 +10,12 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
-from ..flow import Flow
-from ..graph.declaration import INPUT, OUTPUT, Call, Declaration, Delay
-from ..graph.graph import Block, Connector, Element, Graph, Pipeline, Use
-from ..graph.steps import Place, Placed, Work
-from ..graph.traffic import Traffic
-from .supervision import OnError, keep_running
+from ...flow import Flow
+from ...graph.declaration import INPUT, OUTPUT, Call, Declaration, Delay
+from ...graph.graph import Block, Connector, Element, Graph, Pipeline, Use
+from ...graph.steps import Place, Placed, Work
+from ...graph.traffic import Traffic
+from ..supervision import OnError, keep_running
 
 
 def guarded(flow: Flow[Any, Any], on_error: OnError) -> Flow[Any, Any]:

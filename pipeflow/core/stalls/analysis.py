@@ -11,9 +11,9 @@ from math import inf
 
 import anyio
 
-from ..backend.inspection import has_children, has_timeout, is_known_elsewhere, keepers_of_scopes
-from .stage import Stage
-from .waiting import Sleeper
+from ...backend.inspection import has_children, has_timeout, is_known_elsewhere, keepers_of_scopes
+from ..stage import Stage
+from ..waiting import Sleeper
 
 Waits = dict[Stage, list[Stage | None]]
 

@@ -1,0 +1,1 @@
+"""Calling a user's function: its settings, retries, executors, resources, batches and throttles."""

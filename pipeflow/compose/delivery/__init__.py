@@ -1,0 +1,1 @@
+"""Sources that learn when a record is finished: acknowledgements and checkpoints."""

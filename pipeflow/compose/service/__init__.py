@@ -1,0 +1,1 @@
+"""A flow as a service: its calls, their admission, and streamed results."""

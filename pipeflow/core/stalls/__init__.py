@@ -1,0 +1,1 @@
+"""Finding stalls. All of this only reads."""
