@@ -9,7 +9,7 @@ from .core.receipts import Hold, Receipt
 from .core.run import Run
 from .core.window import Window
 from .declare import stage
-from .errors import Dropped, EndOfFile, SpecError, StageError, Stalled, Unfinished
+from .errors import Dropped, EndOfFile, Error, SpecError, StageError, Stalled, Unfinished
 from .flow import Flow, label, pipe
 from .graph.declaration import Delay
 from .lazy import on_first_use
@@ -77,6 +77,7 @@ __all__ = [
     "Delay",
     "Dropped",
     "EndOfFile",
+    "Error",
     "Failed",
     "Flow",
     "Hold",

@@ -24,7 +24,11 @@ def without_passwords(text: str) -> str:
     return _MAY_BE_SECRET.sub(masked, text) if "@" in text or "password=" in text else text
 
 
-class EndOfFile(Exception):
+class Error(Exception):
+    """The base of all of pipeflow's own exceptions."""
+
+
+class EndOfFile(Error):
     """No record will come from this input, or none will be taken from this output.
 
     If it escapes from the stage whose `io` raised it, that stage ends normally. Anywhere else it is
@@ -34,7 +38,7 @@ class EndOfFile(Exception):
     owner: object = None  # the stage whose `io` raised it
 
 
-class SpecError(ValueError):
+class SpecError(Error, ValueError):
     """The pipeline cannot run as described. Raised before any of it has run."""
 
     def __init__(self, reason: str, text: str | None = None, offset: int = 0) -> None:
@@ -59,7 +63,7 @@ class SpecError(ValueError):
         return f"{self.reason} ({place})\n  {shown}\n  {'^':>{self.column - start}}"
 
 
-class StageError(Exception):
+class StageError(Error):
     """A stage raised an exception, which is the `__cause__` of this one."""
 
     has_receipts = False  # the stage had records whose source hears, or has heard, of a failure
@@ -75,7 +79,7 @@ class StageError(Exception):
         return f'stage "{self.stage}" failed: {type(cause).__name__}{detail}'
 
 
-class Stalled(Exception):
+class Stalled(Error):
     """Stages wait for one another, and none of them can ever go on."""
 
     def __init__(self, stages: Sequence[Any], advice: str = "") -> None:
@@ -90,9 +94,9 @@ class Stalled(Exception):
         return "\n".join(["the pipeline stalled", *lines, self.advice]).rstrip()
 
 
-class Unfinished(Exception):
+class Unfinished(Error):
     """Work was cut short although no stage failed: it was cancelled, or nothing took it."""
 
 
-class Dropped(Exception):
+class Dropped(Error):
     """A record was filtered out before it reached the end of the flow."""

@@ -17,7 +17,8 @@ from .core.waiting import Bell
 from .core.window import Window
 from .declare import builtin, named
 from .disk import sync_directory, sync_file
-from .flow import as_flow
+from .errors import EndOfFile, Error, SpecError, StageError, Unfinished
+from .flow import Flow, as_flow
 from .framing import MAX_RECORD, Chunks, Delimited, FramingError, Lines, Prefixed, TextLines
 from .graph.declaration import Declaration, Delay
 from .graph.graph import Graph, Node
@@ -64,8 +65,11 @@ __all__ = [
     "Declaration",
     "Delay",
     "Delimited",
+    "EndOfFile",
+    "Error",
     "Event",
     "Expand",
+    "Flow",
     "Fold",
     "FramingError",
     "Graph",
@@ -92,12 +96,15 @@ __all__ = [
     "Select",
     "Sink",
     "Source",
+    "SpecError",
+    "StageError",
     "State",
     "Step",
     "StreamState",
     "Tasks",
     "TextLines",
     "Traffic",
+    "Unfinished",
     "Window",
     "Work",
     "Write",
