@@ -8,15 +8,15 @@ See docs/mail.md.
 
 from pipeflow.net import Server
 
-from ._claims import Schedule, Tally
 from ._errors import Outcome, Reject, SpoolError, Undelivered, Unreachable
 from ._experiment import time_relay
 from ._message import Message
-from ._relay import Relay, relay, relay_pipeline
-from ._sending import send
-from ._server import pipeline, serve
-from ._spool import Entry, Spool, Stats
-from ._spooled import spooled
+from ._receiver.server import pipeline, serve
+from ._relay.claims import Schedule, Tally
+from ._relay.relay import Relay, relay, relay_pipeline
+from ._relay.sending import send
+from ._relay.spooled import spooled
+from ._spool.spool import Entry, Spool, Stats
 from .stages import maildir, mbox, smtp, spool
 
 __all__ = [

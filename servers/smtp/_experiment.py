@@ -8,11 +8,11 @@ import anyio
 
 import pipeflow as pf
 
-from ._claims import Tally
 from ._message import Message
-from ._relay import relay_pipeline
-from ._server import serve
-from ._spool import Spool
+from ._receiver.server import serve
+from ._relay.claims import Tally
+from ._relay.relay import relay_pipeline
+from ._spool.spool import Spool
 
 _LINE = b"x" * 78 + b"\r\n"
 

@@ -9,10 +9,10 @@ import click
 
 import pipeflow as pf
 
-from ._claims import Schedule
 from ._errors import causes
 from ._message import Message
-from ._sending import client_context, read_password, send
+from ._relay.claims import Schedule
+from ._relay.sending import client_context, read_password, send
 
 Command = TypeVar("Command", bound=Callable[..., None])
 

@@ -7,9 +7,9 @@ from email.utils import formatdate
 from functools import lru_cache
 
 from ._body import SplicedBody
-from ._grammar import ascii_address
 from ._headers import FIELD, LINE_END, fields, headers_of, name_of
 from ._message import Message, with_body
+from ._protocol.grammar import ascii_address
 
 MAX_RESPELLED = 64 << 10  # IDNA is slow, and this runs in the event loop.
 

@@ -13,7 +13,7 @@ import pipeflow as pf
 from pipeflow.cli.serving import Settings, run_server, server_options
 from pipeflow.extend import Logger
 
-from . import _relay, stages
+from . import stages
 from ._disk import read_lines
 from ._options import (
     DURATION,
@@ -25,12 +25,13 @@ from ._options import (
     relay_options,
     relay_settings,
 )
-from ._policy import MAX_RECIPIENTS
-from ._receiving import LoginHook
-from ._server import MAX_CONNECTIONS, PORT, serve
-from ._sinks import open_maildir, open_mbox, open_spool
-from ._spool import Spool
-from ._spool_cli import spool
+from ._protocol.policy import MAX_RECIPIENTS
+from ._receiver.server import MAX_CONNECTIONS, PORT, serve
+from ._receiver.session import LoginHook
+from ._receiver.sinks import open_maildir, open_mbox, open_spool
+from ._relay import relay as _relay
+from ._spool.cli import spool
+from ._spool.spool import Spool
 
 __all__ = ["command", "relay", "spool"]
 

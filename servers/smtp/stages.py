@@ -6,10 +6,10 @@ from typing import Any, Literal, Never
 
 from pipeflow.extend import Delay, Work, builtin
 
-from ._hop import TIMEOUT, Hop
 from ._message import Message
-from ._sending import Sender, client_context, read_password
-from ._sinks import open_maildir, open_mbox, open_spool, store
+from ._receiver.sinks import open_maildir, open_mbox, open_spool, store
+from ._relay.hop import TIMEOUT, Hop
+from ._relay.sending import Sender, client_context, read_password
 
 __all__ = ["maildir", "mbox", "smtp", "spool"]
 

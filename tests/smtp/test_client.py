@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from support.smtp import mail
 
 from pipeflow.servers.smtp import Message
-from pipeflow.servers.smtp import _client as client
-from pipeflow.servers.smtp._client import Delivery, ProtocolError, Reply, ReplyReader
 from pipeflow.servers.smtp._errors import Reject
-from pipeflow.servers.smtp._framing import DataReader, DataWriter
+from pipeflow.servers.smtp._protocol import client
+from pipeflow.servers.smtp._protocol.client import Delivery, ProtocolError, Reply, ReplyReader
+from pipeflow.servers.smtp._protocol.framing import DataReader, DataWriter
 
 PIPELINING = {"PIPELINING": ""}
 THREE = ["a@y.test", "b@y.test", "c@y.test"]

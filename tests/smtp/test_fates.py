@@ -27,7 +27,7 @@ def fates(path):
 
 @pytest.mark.parametrize("processes", [1, 8])
 async def test_mail_goes_at_once_behind_a_sender_who_must_log_in(tmp_path, processes, monkeypatch):
-    monkeypatch.setattr("pipeflow.servers.smtp._backoff.FIRST_PAUSE", 60)
+    monkeypatch.setattr("pipeflow.servers.smtp._relay.backoff.FIRST_PAUSE", 60)
     fill(tmp_path, *(mail(sender="bad@x.test", to=f"{n}@y.test") for n in range(5)))
     with next_hop(answering({"bad@x.test": LOG_IN})) as hop:
         async with smtp.relay(tmp_path, hop.to, processes=processes, schedule=NEVER) as relay:

@@ -18,7 +18,7 @@ from support.smtp import mail
 import pipeflow as pf
 from pipeflow.servers import smtp
 from pipeflow.servers.smtp._body import LargeBody
-from pipeflow.servers.smtp._mailboxes import Maildir, append_to_mbox
+from pipeflow.servers.smtp._receiver.mailboxes import Maildir, append_to_mbox
 
 
 class Pieces(LargeBody):
@@ -101,14 +101,14 @@ def flock_as_a_record_lock(fd, operation):
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere every mbox test is this one")
 async def test_an_mbox_takes_mail_where_flock_and_lockf_are_one(tmp_path, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", flock_as_a_record_lock)
-    monkeypatch.setattr("pipeflow.servers.smtp._mailboxes.LOCK_TIMEOUT", 0)
+    monkeypatch.setattr("pipeflow.servers.smtp._receiver.mailboxes.LOCK_TIMEOUT", 0)
     await (pf.source([mail(), mail()]) | smtp.mbox(tmp_path / "box")).run()
     assert (tmp_path / "box").read_bytes().count(b"Subject: hi") == 2
     assert os.listdir(tmp_path) == ["box"]
 
 
 def test_an_mbox_is_left_alone_while_a_mail_reader_has_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("pipeflow.servers.smtp._mailboxes.LOCK_TIMEOUT", 0)
+    monkeypatch.setattr("pipeflow.servers.smtp._receiver.mailboxes.LOCK_TIMEOUT", 0)
     monkeypatch.chdir(tmp_path)
     reader = "import fcntl; f = open('box', 'w'); fcntl.lockf(f, fcntl.LOCK_EX); print(); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

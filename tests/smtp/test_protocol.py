@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from support.smtp import text_of
 
 from pipeflow.servers.smtp import Message, Reject
-from pipeflow.servers.smtp._draft import Draft
-from pipeflow.servers.smtp._policy import Policy
-from pipeflow.servers.smtp._protocol import Login, ServerProtocol, Signal, bad_login
+from pipeflow.servers.smtp._protocol.draft import Draft
+from pipeflow.servers.smtp._protocol.policy import Policy
+from pipeflow.servers.smtp._protocol.server import Login, ServerProtocol, Signal, bad_login
 
 STRANGER = "192.0.2.7"
 ENVELOPE = b"MAIL FROM:<a@x.test>\r\nRCPT TO:<b@y.test>\r\n"

@@ -17,8 +17,8 @@ from support.sockets import client_tls, dial, exchange, server_tls, until
 
 import pipeflow as pf
 from pipeflow.servers import smtp
-from pipeflow.servers.smtp import _sinks
 from pipeflow.servers.smtp._body import ScratchBody
+from pipeflow.servers.smtp._receiver import sinks as _sinks
 
 pytestmark = pytest.mark.usefixtures("both_modes")
 
@@ -228,7 +228,7 @@ async def test_a_scratch_file_is_closed_though_nothing_is_collected(ending, tmp_
         return kept[-1]
 
     kept, line = [], b"x" * 1_500_000 + b"\r\n"
-    monkeypatch.setattr("pipeflow.servers.smtp._draft.ScratchBody", remembered)
+    monkeypatch.setattr("pipeflow.servers.smtp._protocol.draft.ScratchBody", remembered)
     flow = smtp.spool(tmp_path / "spool") if ending == "spooled" else pf.filter(lambda _: False)
     (scratch := tmp_path / "scratch").mkdir()
     async with smtp.serve(flow, port=0, scratch=scratch) as server:
@@ -436,7 +436,7 @@ async def test_a_large_message_that_does_not_fit_fails_none_that_came_with_it(
 
     replies, seen = {}, []
     monkeypatch.setattr(_sinks, "require_message", lambda message: seen.append(message) or message)
-    monkeypatch.setattr("pipeflow.servers.smtp._database.Database.require_room", require_room)
+    monkeypatch.setattr("pipeflow.servers.smtp._spool.database.Database.require_room", require_room)
     async with (
         smtp.serve(smtp.spool(tmp_path), port=0) as server,
         anyio.create_task_group() as group,

@@ -23,7 +23,7 @@ from support.sockets import client_tls, server_tls, until
 
 import pipeflow as pf
 from pipeflow.servers import smtp
-from pipeflow.servers.smtp import _spooled
+from pipeflow.servers.smtp._relay import spooled as _spooled
 
 pytestmark = pytest.mark.usefixtures("both_modes")
 
@@ -275,7 +275,7 @@ async def test_a_deleted_message_is_not_sent_though_the_relay_had_claimed_it(tmp
 
 @pytest.mark.parametrize("when", ["CONNECT", "."])
 async def test_a_retry_takes_effect_in_a_running_relay(tmp_path, when, monkeypatch):
-    monkeypatch.setattr("pipeflow.servers.smtp._backoff.FIRST_PAUSE", 60)
+    monkeypatch.setattr("pipeflow.servers.smtp._relay.backoff.FIRST_PAUSE", 60)
     fill(tmp_path, mail())
     replies = iter(["451 later"])
     with next_hop(lambda command: command == when and next(replies, None)) as hop:

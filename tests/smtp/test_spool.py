@@ -15,10 +15,10 @@ from structlog.testing import capture_logs
 from support.smtp import mail
 
 from pipeflow.servers.smtp import Spool, _disk
-from pipeflow.servers.smtp._claims import Schedule, SpoolClaims, Tally
-from pipeflow.servers.smtp._database import _SCHEMA, BLOCK_BITS
 from pipeflow.servers.smtp._errors import Outcome, Reject, SpoolError, Undelivered, Unreachable
-from pipeflow.servers.smtp._salvage import salvage
+from pipeflow.servers.smtp._relay.claims import Schedule, SpoolClaims, Tally
+from pipeflow.servers.smtp._spool.database import _SCHEMA, BLOCK_BITS
+from pipeflow.servers.smtp._spool.salvage import salvage
 
 
 @pytest.fixture
@@ -359,7 +359,7 @@ def test_a_half_written_commit_is_as_if_it_had_never_begun(spool, tmp_path):
 
 
 def test_damage_found_in_use_is_repaired_only_when_nobody_has_the_spool_open(tmp_path, monkeypatch):
-    monkeypatch.setattr("pipeflow.servers.smtp._database._CHECKED_BELOW", 0)
+    monkeypatch.setattr("pipeflow.servers.smtp._spool.database._CHECKED_BELOW", 0)
     damage(tmp_path, lambda data: data[:200_000] + bytes(16384) + data[216_384:])
     with Spool(tmp_path) as spool, relay(spool) as claims:
         with pytest.raises(SpoolError, match=r"damaged.*Stop all that use it"):

@@ -12,8 +12,8 @@ from support.sockets import client_tls, server_tls
 
 import pipeflow as pf
 from pipeflow.servers import smtp
+from pipeflow.servers.smtp._protocol.trust import TrustedClients
 from pipeflow.servers.smtp._rewriting import completed
-from pipeflow.servers.smtp._trust import TrustedClients
 
 PEERS = ["127.0.0.1", "::1", "unix:/run/s", "172.17.0.2", "::ffff:172.17.0.2", "fe80::1%eth0"]
 

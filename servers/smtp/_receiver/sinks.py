@@ -13,13 +13,13 @@ from anyio.lowlevel import checkpoint
 import pipeflow as pf
 from pipeflow.extend import Helper, Logger, Write, WriteBehind
 
-from ._body import BLOCK
-from ._disk import open_private
-from ._errors import source_handles_failure
-from ._mailboxes import LOCK_TIMEOUT, Maildir, append_to_mbox
-from ._message import Message, require_message
-from ._rewriting import completed
-from ._spool import Spool
+from .._body import BLOCK
+from .._disk import open_private
+from .._errors import source_handles_failure
+from .._message import Message, require_message
+from .._rewriting import completed
+from .._spool.spool import Spool
+from .mailboxes import LOCK_TIMEOUT, Maildir, append_to_mbox
 
 log = Logger("pipeflow.smtp")
 

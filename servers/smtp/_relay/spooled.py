@@ -13,10 +13,7 @@ import anyio.lowlevel
 import pipeflow as pf
 from pipeflow.extend import Bell, Delay, Helper, Logger, Nudge, Work, builtin
 
-from ._backoff import HopBackoff
-from ._claims import MAX_BYTES_AT_ONCE, ClaimedMessage, Schedule, SpoolClaims, Tally
-from ._client import Delivery
-from ._errors import (
+from .._errors import (
     DamagedSpool,
     Reject,
     SpoolError,
@@ -27,9 +24,12 @@ from ._errors import (
     causes,
     log_in_context,
 )
-from ._message import Message
-from ._policy import own_name
-from ._spool import Spool
+from .._message import Message
+from .._protocol.client import Delivery
+from .._protocol.policy import own_name
+from .._spool.spool import Spool
+from .backoff import HopBackoff
+from .claims import MAX_BYTES_AT_ONCE, ClaimedMessage, Schedule, SpoolClaims, Tally
 
 log = Logger("pipeflow.smtp")
 

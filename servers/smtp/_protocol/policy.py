@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 import idna
 
-from ._grammar import ascii_address
-from ._trust import TrustedClients
+from .grammar import ascii_address
+from .trust import TrustedClients
 
 MAX_SIZE = 64 << 20
 MAX_RECIPIENTS = 1000

@@ -23,9 +23,9 @@ from pathlib import Path
 
 from pipeflow.extend import Logger, sync_directory
 
-from ._disk import make_directory, network_file_system, open_private, try_lock
-from ._errors import DamagedSpool, SpoolError
-from ._salvage import PAGE, salvage
+from .._disk import make_directory, network_file_system, open_private, try_lock
+from .._errors import DamagedSpool, SpoolError
+from .salvage import PAGE, salvage
 
 log = Logger("pipeflow.smtp")
 

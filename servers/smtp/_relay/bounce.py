@@ -6,10 +6,10 @@ import textwrap
 from collections.abc import Mapping
 from email.utils import formatdate
 
-from ._errors import Outcome, printable
-from ._grammar import ascii_address
-from ._headers import LINE_END, headers_of
-from ._message import Message, new_id
+from .._errors import Outcome, printable
+from .._headers import LINE_END, headers_of
+from .._message import Message, new_id
+from .._protocol.grammar import ascii_address
 
 MAX_RETURNED = 64 << 10
 

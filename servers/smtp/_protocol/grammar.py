@@ -5,7 +5,7 @@ import re
 
 import idna
 
-from ._errors import Reject
+from .._errors import Reject
 
 MAX_ADDRESS = 320
 

@@ -10,8 +10,8 @@ import time
 import pipeflow as pf
 from pipeflow.extend import Logger
 
-from ._claims import Tally
-from ._errors import LoginDemanded, Unreachable
+from .._errors import LoginDemanded, Unreachable
+from .claims import Tally
 
 log = Logger("pipeflow.smtp")
 

@@ -21,10 +21,10 @@ from pipeflow.extend import as_flow, log_failure, server_pool, supervised
 from pipeflow.net import Server
 from pipeflow.stages import tcplisten
 
-from ._message import Message
-from ._policy import MAX_RECIPIENTS, MAX_SIZE, Policy
-from ._receiving import LoginHook, ReceiverSettings, RecipientHook, session
-from .stages import maildir, mbox, spool
+from .._message import Message
+from .._protocol.policy import MAX_RECIPIENTS, MAX_SIZE, Policy
+from ..stages import maildir, mbox, spool
+from .session import LoginHook, ReceiverSettings, RecipientHook, session
 
 PORT = 2525
 MAX_CONNECTIONS = 1000

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from ._body import BLOCK, LargeBody
-from ._database import BLOCK_BITS, Database
-from ._errors import DamagedMessage, Outcome, SpoolError
-from ._message import Message, pack_envelope, unpack_envelope
+from .._body import BLOCK, LargeBody
+from .._errors import DamagedMessage, Outcome, SpoolError
+from .._message import Message, pack_envelope, unpack_envelope
+from .database import BLOCK_BITS, Database
 
 QUEUED = Outcome("queued")
 IN_LIST = "IN (SELECT value FROM json_each(?))"

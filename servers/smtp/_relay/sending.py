@@ -9,10 +9,8 @@ import anyio.to_thread
 import pipeflow as pf
 from pipeflow.extend import Bell, Delay, Logger, Work, builtin
 
-from ._claims import ClaimedMessage
-from ._client import Delivery, ProtocolError
-from ._disk import read_lines
-from ._errors import (
+from .._disk import read_lines
+from .._errors import (
     LoginDemanded,
     Reject,
     SpoolError,
@@ -22,8 +20,10 @@ from ._errors import (
     Withdrawn,
     source_handles_failure,
 )
-from ._hop import TIMEOUT, Hop, HopConnection, Security, reason_for
-from ._message import Message, require_message
+from .._message import Message, require_message
+from .._protocol.client import Delivery, ProtocolError
+from .claims import ClaimedMessage
+from .hop import TIMEOUT, Hop, HopConnection, Security, reason_for
 
 log = Logger("pipeflow.smtp")
 

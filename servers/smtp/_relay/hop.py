@@ -11,12 +11,12 @@ import anyio.to_thread
 from pipeflow import IO, net
 from pipeflow.extend import Bell
 
-from . import _client as client
-from ._client import Conversation, Delivery, Extensions, ProtocolError, Reply, ReplyReader
-from ._errors import Unreachable
-from ._framing import DataWriter
-from ._policy import own_name
-from ._trust import is_loopback
+from .._errors import Unreachable
+from .._protocol import client
+from .._protocol.client import Conversation, Delivery, Extensions, ProtocolError, Reply, ReplyReader
+from .._protocol.framing import DataWriter
+from .._protocol.policy import own_name
+from .._protocol.trust import is_loopback
 
 TIMEOUT = 300.0  # RFC 5321 §4.5.3.2: for a reply; twice this after the final dot.
 IDLE = 60.0

@@ -20,12 +20,12 @@ import enum
 from collections.abc import Callable
 from typing import NamedTuple
 
-from . import _grammar as grammar
-from ._draft import MAX_EXCESS, Draft, too_large
-from ._errors import Reject
-from ._framing import DataReader
-from ._message import Message, checked_message
-from ._policy import Policy
+from .._errors import Reject
+from .._message import Message, checked_message
+from . import grammar
+from .draft import MAX_EXCESS, Draft, too_large
+from .framing import DataReader
+from .policy import Policy
 
 MAX_LINE = 12288  # RFC 4954 §4 asks this much for AUTH; other commands need far less.
 MAX_LOGINS = 3

@@ -12,10 +12,10 @@ from typing import Any, Literal
 
 import pipeflow as pf
 
-from ._claims import Schedule, Tally
-from ._message import Message
-from ._sending import send
-from ._spooled import spooled
+from .._message import Message
+from .claims import Schedule, Tally
+from .sending import send
+from .spooled import spooled
 
 PROCESSES = 8
 MAX_AUTO_PROCESSES = 100  # Each is a connection to a server that is not ours.

@@ -1,6 +1,6 @@
 """Message text on the wire (RFC 5321 §4.5.2), a block at a time and never a line at a time."""
 
-from ._headers import LINE_END, unfinished_line_end, without_stray_crs
+from .._headers import LINE_END, unfinished_line_end, without_stray_crs
 
 _END = b"\r\n.\r\n"
 _PARTIAL_ENDS = (b"\r\n.\r", b"\r\n.", b"\r\n", b"\r")

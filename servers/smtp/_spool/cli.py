@@ -14,11 +14,11 @@ from typing import IO, Any
 
 import click
 
-from ._body import BLOCK, ScratchBody
-from ._headers import BOM, FIELD, LINE_END, headers_of, name_of, without_stray_crs
-from ._message import Message
-from ._options import PATH, one_line_errors
-from ._spool import Entry, Spool
+from .._body import BLOCK, ScratchBody
+from .._headers import BOM, FIELD, LINE_END, headers_of, name_of, without_stray_crs
+from .._message import Message
+from .._options import PATH, one_line_errors
+from .spool import Entry, Spool
 
 
 @click.group()

@@ -17,12 +17,9 @@ from typing import Any
 
 from pipeflow.extend import Logger
 
-from ._body import BLOCK, LargeBody
-from ._bounce import bounce
-from ._client import Delivery
-from ._database import BLOCK_BITS
-from ._disk import make_directory, open_private, try_lock
-from ._errors import (
+from .._body import BLOCK, LargeBody
+from .._disk import make_directory, open_private, try_lock
+from .._errors import (
     DELIVERED,
     DamagedMessage,
     FailureHandler,
@@ -33,8 +30,10 @@ from ._errors import (
     Unreachable,
     Withdrawn,
 )
-from ._message import Message, new_id
-from ._spool import (
+from .._message import Message, new_id
+from .._protocol.client import Delivery
+from .._spool.database import BLOCK_BITS
+from .._spool.spool import (
     IN_LIST,
     RETRY_NOTE,
     Spool,
@@ -44,6 +43,7 @@ from ._spool import (
     restore,
     verified,
 )
+from .bounce import bounce
 
 log = Logger("pipeflow.smtp")
 

@@ -13,11 +13,11 @@ import pipeflow as pf
 from pipeflow import net
 from pipeflow.extend import Bell, Logger, builtin
 
-from ._draft import Draft
-from ._errors import FailureHandler, Reject, log_in_context, refusal_for
-from ._message import Message
-from ._policy import Policy
-from ._protocol import Login, Recipient, ServerProtocol, Signal, bad_login
+from .._errors import FailureHandler, Reject, log_in_context, refusal_for
+from .._message import Message
+from .._protocol.draft import Draft
+from .._protocol.policy import Policy
+from .._protocol.server import Login, Recipient, ServerProtocol, Signal, bad_login
 
 log = Logger("pipeflow.smtp")
 

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from pipeflow.extend import sync_directory, sync_file
 
-from ._body import write_all
-from ._disk import flock_excludes_lockf, make_directory, open_private
-from ._headers import MAX_CRS, unfinished_line_end
-from ._message import Message, envelope_headers, new_id
+from .._body import write_all
+from .._disk import flock_excludes_lockf, make_directory, open_private
+from .._headers import MAX_CRS, unfinished_line_end
+from .._message import Message, envelope_headers, new_id
 
 LOCK_TIMEOUT = 30.0
 _ABANDONED_AFTER = 36 * 3600

@@ -1,0 +1,1 @@
+"""SMTP itself, on both sides, without I/O."""

@@ -1,0 +1,1 @@
+"""The server that takes mail in, and the sinks that keep it."""

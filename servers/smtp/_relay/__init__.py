@@ -1,0 +1,1 @@
+"""What sends a spool's mail on."""
