@@ -1,10 +1,10 @@
 """The HTTP server: the paper's multi-tasking web server. Read `_server.py` first."""
 
-from ._lifespan import StartupFailed
 from ._messages import Request, Response
 from ._server import Server, pipeline, serve
-from ._stages import cgi, static
-from ._wsgi import wsgi
+from .apps.lifespan import StartupFailed
+from .apps.wsgi import wsgi
+from .handlers.stages import cgi, static
 
 __all__ = [
     "Request",

@@ -3,17 +3,18 @@
 import json
 import os
 import tempfile
-from collections.abc import AsyncIterable, Mapping
+from collections.abc import AsyncIterable, Callable, Mapping
 from contextvars import Context
 from http import HTTPStatus
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any, Protocol
 from urllib.parse import parse_qsl, unquote, unquote_to_bytes
 
-from ._budget import Budget, Share
-from ._settings import READ_AHEAD
+from pipeflow import net
 
-if TYPE_CHECKING:
-    from ._connection import HttpConnection
+from ._budget import Budget, Share
+from ._head import Head
+from ._settings import READ_AHEAD
+from ._site import Site
 
 TEXT = "text/plain; charset=utf-8"
 _SMALL_PIECE = 1024
@@ -115,7 +116,7 @@ class Request:
     # Only a request that a server has read has these.
     _began: float
     _context: Context
-    _connection: "HttpConnection"
+    _connection: "Carrier"
     _share: Share  # only if its head is large
 
     def __init__(
@@ -174,6 +175,56 @@ class Request:
     def json(self) -> Any:
         """The body, parsed. Raises ValueError if it is not JSON."""
         return json.loads(self.body)
+
+
+class Carrier(Protocol):
+    """What brought a request, and takes its reply.
+
+    `request` is the only request that may be written to. Writing to any other does nothing, so a
+    handler that outlives its reply, or its client, cannot touch the next one.
+    """
+
+    request: Request | None
+    transport: net.Connection
+    server: tuple[str, int | None]
+
+    @property
+    def shared(self) -> Site: ...
+
+    def awaits_reply(self, request: Request) -> bool: ...
+
+    def ask_for_body(self, upload: Upload) -> None:
+        """Somebody is waiting for more of the current request's body."""
+
+    async def changed(self) -> None:
+        """Wait until more body has arrived, output has drained, or the request has ended."""
+
+    async def drain(self, request: Request) -> None: ...
+
+    def call_on_end(self, request: Request, callback: Callable[[], object]) -> None:
+        """Call back once `request` has been answered, or its client has left."""
+
+    def respond(self, request: Request, head: Head, body: bytes) -> None:
+        """Send a whole reply. Raises ValueError, sending nothing, if its length is wrong."""
+
+    def refuse(self, request: Request, status: int, cause: str = "", **headers: str) -> None:
+        """Answer with an error; or, if a reply has begun, end it so that it looks cut short."""
+
+    def turn_away(self, request: Request) -> None: ...
+
+    def begin(
+        self, request: Request, head: Head, size: int | None = None, first: bytes = b""
+    ) -> None:
+        """Begin a reply, which `write` continues and `end` ends."""
+
+    def write(self, request: Request, data: bytes) -> None:
+        """Raises ValueError if the body would be longer than was declared."""
+
+    def end(self, request: Request, data: bytes = b"") -> None:
+        """Raises ValueError if the body is not as long as was declared."""
+
+    def sent_aside(self, request: Request, size: int) -> None:
+        """Count bytes of the body that were written straight to the connection."""
 
 
 def path_bytes(path: str, raw_path: bytes) -> bytes:

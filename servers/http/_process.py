@@ -13,12 +13,12 @@ import pipeflow as pf
 from pipeflow import net
 from pipeflow.extend import Bell, Sink, builtin
 
-from ._asgi import AppCall, log_failure, scope_of
-from ._connection import HttpConnection
 from ._messages import Request, Response
 from ._replies import as_response, deliver
 from ._shared import SharedState
-from ._websocket import WebSocket
+from .apps.asgi import AppCall, log_failure, scope_of
+from .apps.websocket import WebSocket
+from .protocol.http1 import HttpConnection
 
 
 class _Pending(pf.Receipt):

@@ -10,7 +10,7 @@ from anyio.lowlevel import checkpoint
 from pipeflow.extend import Logger, is_interruption
 
 from ._files import PIECE, FileBody
-from ._framing import Head, head_from_text
+from ._head import Head, head_from_text
 from ._messages import Request, Response
 from ._settings import SENDS_PER_TURN
 

@@ -22,13 +22,14 @@ from pipeflow import net
 from pipeflow.extend import Logger, open_tasks, server_pool, shown_in_dumps
 from pipeflow.stages import tcplisten
 
-from ._cgi import Scripts
-from ._lifespan import App, lifespan
 from ._process import process, requests
 from ._settings import MAX_WAITING, Options, Settings
 from ._shared import Observer, SharedState
-from ._stages import files_stage, scripts_stage
-from ._static import Files
+from ._site import App
+from .apps.lifespan import lifespan
+from .handlers.cgi import Scripts
+from .handlers.stages import files_stage, scripts_stage
+from .handlers.static import Files
 
 log = Logger("pipeflow.http")
 

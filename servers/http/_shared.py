@@ -6,15 +6,12 @@ from contextvars import copy_context
 from typing import Any, Protocol
 
 from pipeflow import net
-from pipeflow.extend import Bell, InFlight, Logger, RareWarnings, Tasks
+from pipeflow.extend import Bell, InFlight, Logger, RareWarnings
 
-from ._budget import Budget
-from ._files import Hidden
-from ._framing import CommonFields
-from ._lifespan import App
 from ._messages import Request
 from ._proxies import Proxies
 from ._settings import MAX_WAITING, Settings
+from ._site import App, Site
 
 log = Logger("pipeflow.http")
 
@@ -31,16 +28,14 @@ class Stoppable(Protocol):
         """Finish what the connection is doing, and close it."""
 
 
-class SharedState:
+class SharedState(Site):
     """A connection puts each request that is ready in `waiting`, for the `requests` stage to write.
 
     `gathers` says whether a request is ready only once its whole body has arrived.
     """
 
-    tasks: Tasks
-
     def __init__(self, settings: Settings, app: App | None) -> None:
-        self.settings = settings
+        super().__init__(settings)
         self.app = app
         self.context = copy_context()  # each request starts from a copy
         self.state: dict[str, Any] = {}  # the lifespan's
@@ -49,9 +44,6 @@ class SharedState:
         # An app call has a task of its own, so it keeps its process only if they are rationed.
         self.rationed = False
         self.proxies = Proxies(settings.forwarded_allow_ips if settings.proxy_headers else "")
-        self.common_fields = CommonFields(settings.headers)
-        self.hidden = Hidden(settings.hidden)
-        self.budget = Budget(settings.max_buffered)
         self.observers: list[Observer] = [_log_access] if settings.access_log else []
         self.waiting: deque[Request] = deque()
         self.arrived = Bell()
@@ -59,19 +51,7 @@ class SharedState:
         self.stopping = False
         self.keeps_alive = True
         self.served = 0
-        self._when_idle: list[Callable[[], object]] = []
         self._warnings = RareWarnings(log)
-
-    def once_apps_pause(self, callback: Callable[[], object]) -> None:
-        """Call back when the event loop next has a turn. All such calls share one trip."""
-        if not self._when_idle:
-            self.tasks.soon(self._call_back)
-        self._when_idle.append(callback)
-
-    def _call_back(self) -> None:
-        callbacks, self._when_idle = self._when_idle, []
-        for callback in callbacks:
-            callback()
 
     def stop(self) -> None:
         self.stopping, self.keeps_alive = True, False

@@ -12,14 +12,14 @@ import click
 
 from pipeflow.cli import serving
 
-from . import Server, StartupFailed, serve
-from ._framing import CommonFields
-from ._lifespan import App
+from ._head import CommonFields
 from ._proxies import Proxies
-from ._server import check_directories
+from ._server import Server, check_directories, serve
 from ._settings import LifespanMode, Settings
-from ._wsgi import THREADS
-from ._wsgi import wsgi as from_wsgi
+from ._site import App
+from .apps.lifespan import StartupFailed
+from .apps.wsgi import THREADS
+from .apps.wsgi import wsgi as from_wsgi
 
 _Command = Callable[..., None]
 _DEFAULT = Settings()

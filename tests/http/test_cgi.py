@@ -11,8 +11,8 @@ from support.http import chunked, connected, fetch, request, serving, talking_to
 from support.processes import is_running
 from support.sockets import until
 
-from pipeflow.servers.http._cgi_output import BadOutput, parse_head, split_output
-from pipeflow.servers.http._framing import head_from_text
+from pipeflow.servers.http._head import head_from_text
+from pipeflow.servers.http.handlers.cgi_output import BadOutput, parse_head, split_output
 
 HEAD = r"printf 'Content-Type: text/plain\n\n'"
 
@@ -177,7 +177,7 @@ async def test_only_scripts_in_the_directory_run_and_their_source_is_never_serve
 
 
 async def test_past_the_limit_on_running_scripts_a_request_gets_503(scripts, monkeypatch):
-    monkeypatch.setattr("pipeflow.servers.http._cgi.MAX_SCRIPTS", 1)
+    monkeypatch.setattr("pipeflow.servers.http.handlers.cgi.MAX_SCRIPTS", 1)
     write(scripts, HEAD, "sleep 60")
     async with serving(cgi=scripts) as server, connected(server) as first:
         first.send(request("/cgi-bin/run"))

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from support.http import chunked, request
 
 from pipeflow.servers.http._budget import Budget
-from pipeflow.servers.http._parser import BadRequest, Parser
 from pipeflow.servers.http._settings import Settings
+from pipeflow.servers.http.protocol.http1_parser import BadRequest, Parser
 
 CHUNKED = "Transfer-Encoding: chunked"
 

@@ -353,7 +353,7 @@ async def test_a_client_that_leaves_wakes_a_blocked_send_and_nothing_is_logged()
 async def test_an_app_that_waits_hears_that_its_client_has_closed(
     streaming, pipelined, monkeypatch
 ):
-    monkeypatch.setattr("pipeflow.servers.http._connection._PAUSE_IF_PIPELINED", 0.05)
+    monkeypatch.setattr("pipeflow.servers.http.protocol.http1._PAUSE_IF_PIPELINED", 0.05)
     seen = []
 
     @plain
@@ -393,7 +393,7 @@ async def test_a_half_closed_client_gets_its_reply_from_an_app_that_watches_for_
 
 
 async def test_an_app_that_streams_for_ever_without_listening_is_stopped(monkeypatch):
-    monkeypatch.setattr("pipeflow.servers.http._asgi._PATIENCE", 0.01)
+    monkeypatch.setattr("pipeflow.servers.http.apps.asgi._PATIENCE", 0.01)
     ended = anyio.Event()
 
     @plain

@@ -14,7 +14,7 @@ from support.sockets import certificate, client_tls, server_tls
 
 from pipeflow import net
 from pipeflow.servers.http import Request, cgi, serve, static
-from pipeflow.servers.http._conditions import parse_ranges, precondition_status
+from pipeflow.servers.http.handlers.conditions import parse_ranges, precondition_status
 
 DIGITS = b"0123456789"
 WHEN = 1_700_000_000

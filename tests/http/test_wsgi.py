@@ -56,7 +56,7 @@ async def test_a_body_that_was_cut_short_is_not_taken_for_the_whole():
 
 
 async def test_a_stream_whose_client_leaves_gives_its_thread_back(monkeypatch):
-    monkeypatch.setattr("pipeflow.servers.http._asgi._PATIENCE", 0.01)
+    monkeypatch.setattr("pipeflow.servers.http.apps.asgi._PATIENCE", 0.01)
     closed = []
 
     def app(environ, start_response):

@@ -3,8 +3,8 @@
 import re
 from codecs import BOM_UTF8
 
-from ._framing import CONTROL, TOKEN, head_from_text
-from ._messages import Response
+from .._head import CONTROL, TOKEN, head_from_text
+from .._messages import Response
 
 MAX_HEAD = 64 * 1024
 

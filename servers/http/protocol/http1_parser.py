@@ -7,11 +7,11 @@ from functools import lru_cache
 
 import httptools
 
-from ._budget import Budget, Share
-from ._framing import TOKEN
-from ._messages import Request, Upload
-from ._proxies import Client, Proxies
-from ._settings import Settings
+from .._budget import Budget, Share
+from .._head import TOKEN
+from .._messages import Request, Upload
+from .._proxies import Client, Proxies
+from .._settings import Settings
 
 # Parsed input can take thirty times the room of its bytes, so limits are checked this often.
 _SLICE = 4096

@@ -14,12 +14,13 @@ from websockets.protocol import State
 from pipeflow import net
 from pipeflow.extend import Event, Logger, is_interruption
 
-from ._asgi import AppCall, Disconnected, log_failure
-from ._framing import TOKEN, Head, frozen_pair
-from ._lifespan import App, Message
-from ._messages import Request
-from ._settings import SENDS_PER_TURN
-from ._websocket_reader import MessageReader
+from .._head import TOKEN, Head, frozen_pair
+from .._messages import Request
+from .._settings import SENDS_PER_TURN
+from .._site import App, Message
+from ..protocol.http1 import HttpConnection
+from ..protocol.websocket import MessageReader
+from .asgi import AppCall, Disconnected, log_failure
 
 log = Logger("pipeflow.http")
 
@@ -40,7 +41,9 @@ class WebSocket(net.Receiver):
 
     def __init__(self, request: Request) -> None:
         self._request = request
-        self._connection = connection = request._connection
+        connection = request._connection
+        assert isinstance(connection, HttpConnection)
+        self._connection = connection
         self._transport = connection.transport
         self._settings = connection.shared.settings
         self._protocol = MessageReader(self._settings.ws_max_size, connection.shared.budget)

@@ -6,9 +6,9 @@ from typing import Any
 import pipeflow as pf
 from pipeflow.extend import named
 
-from ._cgi import Scripts
-from ._settings import CGI_TIMEOUT
-from ._static import Files
+from .._settings import CGI_TIMEOUT
+from .cgi import Scripts
+from .static import Files
 
 
 def static(

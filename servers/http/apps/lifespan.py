@@ -1,6 +1,6 @@
 """The ASGI lifespan protocol."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from contextvars import copy_context
 from typing import Any
@@ -9,10 +9,10 @@ import anyio
 
 from pipeflow.extend import Logger, open_tasks
 
+from .._site import App, Message
+
 log = Logger("pipeflow.http")
 
-Message = dict[str, Any]
-App = Callable[[Any, Any, Any], Awaitable[None]]
 SHUTDOWN_TIMEOUT = 30.0
 
 

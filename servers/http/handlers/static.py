@@ -14,9 +14,9 @@ from urllib.parse import quote
 
 import anyio.to_thread
 
-from ._conditions import precondition_status, wanted_ranges
-from ._files import NOT_THERE, NOTHING_HIDDEN, FileBody, Hidden, Tree, read_cached
-from ._messages import Request, Response, refusal, system_path
+from .._files import NOT_THERE, NOTHING_HIDDEN, FileBody, Hidden, Tree, read_cached
+from .._messages import Request, Response, refusal, system_path
+from .conditions import precondition_status, wanted_ranges
 
 INDEX = "index.html"
 SMALL = 64 * 1024

@@ -14,10 +14,11 @@ from time import monotonic
 from pipeflow import net
 from pipeflow.extend import Event, Logger
 
-from ._framing import CONTINUE, Framing, Head, head_from_text
-from ._messages import Request, Upload, refusal
-from ._parser import BadRequest, Parser
-from ._shared import SharedState
+from .._head import Head, head_from_text
+from .._messages import Request, Upload, refusal
+from .._shared import SharedState
+from .http1_framing import CONTINUE, Framing
+from .http1_parser import BadRequest, Parser
 
 log = Logger("pipeflow.http")
 
@@ -51,7 +52,9 @@ class HttpConnection(net.Receiver):
         self.request: Request | None = None
         peer, local = transport.peer, transport.local
         path = local.path
-        self.server = (local.host, local.port) if path is None else (path, None)
+        self.server: tuple[str, int | None] = (
+            (local.host, local.port) if path is None else (path, None)
+        )
         self._parser = Parser(
             shared.settings,
             shared.budget,

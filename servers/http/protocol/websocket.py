@@ -7,7 +7,7 @@ from websockets.frames import Frame, Opcode
 from websockets.protocol import State
 from websockets.server import ServerProtocol
 
-from ._budget import Budget, Share
+from .._budget import Budget, Share
 
 # Tiny messages grow sixfold when decoded, and compressed ones a thousandfold.
 _SLICE, _COMPRESSED_SLICE = 16 * 1024, 256

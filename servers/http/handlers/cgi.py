@@ -15,11 +15,11 @@ import anyio.abc
 
 from pipeflow.extend import Logger
 
-from ._cgi_output import BadOutput, parse_head, split_output
-from ._files import NOT_THERE, Tree
-from ._messages import Request, Response, refusal, system_path
-from ._replies import CutShort
-from ._settings import CGI_TIMEOUT
+from .._files import NOT_THERE, Tree
+from .._messages import Request, Response, refusal, system_path
+from .._replies import CutShort
+from .._settings import CGI_TIMEOUT
+from .cgi_output import BadOutput, parse_head, split_output
 
 log = Logger("pipeflow.http")
 

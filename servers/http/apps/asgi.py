@@ -9,10 +9,10 @@ from anyio.lowlevel import checkpoint
 
 from pipeflow.extend import Logger, is_interruption
 
-from ._framing import Head, head_from_pairs
-from ._lifespan import App, Message
-from ._messages import Request
-from ._settings import SENDS_PER_TURN
+from .._head import Head, head_from_pairs
+from .._messages import Request
+from .._settings import SENDS_PER_TURN
+from .._site import App, Message
 
 log = Logger("pipeflow.http")
 

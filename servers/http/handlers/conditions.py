@@ -4,7 +4,7 @@ import re
 from datetime import UTC, datetime
 from email.utils import parsedate_tz
 
-from ._messages import Request
+from .._messages import Request
 
 MAX_RANGES = 32
 _TAG = re.compile(r'(W/)?("[^"]*")')

@@ -7,9 +7,9 @@ from typing import Any
 
 import anyio
 
-from ._asgi import Disconnected
-from ._lifespan import App, Message
-from ._messages import path_bytes
+from .._messages import path_bytes
+from .._site import App, Message
+from .asgi import Disconnected
 
 WsgiApp = Callable[[dict[str, Any], Any], Iterable[bytes]]
 THREADS = 10

@@ -1,0 +1,1 @@
+"""Calling apps: ASGI for requests, WebSockets and the lifespan, and WSGI."""
