@@ -15,6 +15,7 @@ import click
 
 from ..errors import SpecError
 from ..flow import Flow, pipe
+from ..workers.stacks import is_users_file
 
 __all__ = [
     "BadSpecification",
@@ -47,16 +48,6 @@ def specification_errors() -> Iterator[None]:
         if error.name != "coredis":  # an extra, whose stages say how to install it
             raise
         raise BadSpecification(str(error)) from error
-
-
-def is_users_file(path: str) -> bool:
-    """Whether this source file is neither pipeflow's, nor Python's, nor an installed package's."""
-    import sysconfig
-
-    package = os.path.dirname(os.path.dirname(__file__))
-    servers = getattr(sys.modules.get("pipeflow.servers"), "__path__", ())  # apart in a checkout
-    others = package, *servers, *map(sysconfig.get_path, ("stdlib", "purelib"))
-    return not path.startswith(("<", *(directory + os.sep for directory in others)))
 
 
 def show_users_traceback(error: BaseException | None) -> None:

@@ -22,7 +22,7 @@ from ..flow import Flow
 from ..graph.graph import Node, Port
 from ..observe import dump_on_signal
 from ..stages.files.encoding import default_encoding, encoding_of
-from .forks import reset_signals_in_forks
+from ..workers.forks import reset_signals_in_forks
 from .loading import flow_options, show_users_traceback, specification_errors
 
 FAILED: Final = 1

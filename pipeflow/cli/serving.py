@@ -11,34 +11,31 @@ A server's command is this much:
 import functools
 import importlib.util
 import os
-import resource
 import ssl
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import (
     AbstractAsyncContextManager,
-    AbstractContextManager,
-    ExitStack,
     contextmanager,
-    suppress,
 )
 from dataclasses import dataclass, field
 from math import inf
-from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from typing import Any, Literal, NoReturn
 
-import anyio
 import click
 
 from .. import net
 from ..flow import Flow
 from ..net._address import remove_if_abandoned
 from ..observe import dump_on_signal
-from .lifecycle import Lifecycle, Server, announce
+from ..workers.lifecycle import Server
+from ..workers.reloading import Sources
+from ..workers.serving import allow_open_files, serve, supervise
+from ..workers.supervisor import Supervision
+from ..workers.worker import SupervisorLine
 from .loading import import_stages, load_flow, load_object, search_first, specification_errors
 from .logs import command_log
-from .reloading import Sources, watching
 from .serving_options import (
     COMMON_OPTIONS,
     WORKER_COUNT,
@@ -47,12 +44,6 @@ from .serving_options import (
     option_names,
     original_environment,
 )
-from .supervisor import Supervision, Supervisor
-from .workers import Command, SupervisorLine
-
-if TYPE_CHECKING:
-    from ..observe.admin.reporter import Reporter
-    from ..observe.admin.roster import Roster
 
 __all__ = ["Server", "Settings", "run_server", "server_options"]
 
@@ -174,6 +165,17 @@ def _check(options: SimpleNamespace) -> None:
         given, present = (getattr(options, name.replace("-", "_")) for name in (flag, needed))
         if given not in (None, ()) and not present:
             raise click.UsageError(f"--{flag} needs --{needed}")
+    if "" in (*options.reload_include, *options.reload_exclude):
+        raise click.UsageError("a pattern for --reload cannot be empty")
+    if options.reload:
+        _require("--reload", "watchfiles", extra="reload")
+    if options.admin_port is not None:
+        _require("--admin-port", "prometheus-client", extra="metrics")
+
+
+def _require(flag: str, package: str, extra: str) -> None:
+    if importlib.util.find_spec(package.replace("-", "_")) is None:
+        raise click.ClickException(f"{flag} needs {package}: pip install '.[{extra}]'")
 
 
 def _address(options: SimpleNamespace) -> net.Address | None:
@@ -211,68 +213,12 @@ def _supervise(
         reload=options.reload,
         socket_mode=options.uds_mode,
     )
-    with ExitStack() as stack:
-        supervisor = Supervisor(
-            _own_command(),
-            address,
-            supervision,
-            on_ready=functools.partial(announce, workers=workers),
-            admin_line=stack.enter_context(_open_admin_port(admin)).line_to if admin else None,
-        )
-        if options.reload:
-            directories = options.reload_dir or [".", options.app_dir or "."]
-            patterns = options.reload_include, options.reload_exclude
-            sources = Sources(directories, *patterns, also=options.env_file)
-            stack.enter_context(watching(sources, supervisor.reload))
-        sys.exit(supervisor.run())
-
-
-def _own_command() -> Command:
-    """This command, in the working directory as the shell named it: a link may be repointed."""
-    python, directory = Path(sys.executable), None
-    with suppress(OSError):
-        if os.path.isabs(named := os.environ.get("PWD", "")) and os.path.samefile(named, "."):
-            directory = named
-            if python.is_relative_to(Path.cwd()):  # Each release may have its own environment.
-                python = named / python.relative_to(Path.cwd())
-    return Command([str(python), *sys.orig_argv[1:]], directory, original_environment())
-
-
-def allow_open_files(wanted: int) -> None:
-    """Raise the soft limit as far as the system lets us. The listener warns if it is reached."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if hard != resource.RLIM_INFINITY:
-        wanted = min(wanted, hard)
-    while soft != resource.RLIM_INFINITY and soft < wanted:
-        try:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-            return
-        except (OSError, ValueError):
-            wanted = wanted * 3 // 4  # macOS has a ceiling that the hard limit does not show.
-
-
-def _open_admin_port(address: net.Address) -> "AbstractContextManager[Roster]":
-    if importlib.util.find_spec("prometheus_client") is None:
-        raise click.ClickException("--admin-port needs prometheus-client: pip install '.[metrics]'")
-    from ..observe.admin.port import admin_port
-
-    return admin_port(address)
-
-
-@contextmanager
-def _reporter(settings: Settings) -> Iterator["Reporter | None"]:
-    """What answers for this server on the admin port, which is the supervisor's if there is one."""
-    supervisor = settings._supervisor
-    if (supervisor.admin_line if supervisor else settings.admin) is None:
-        yield None
-        return
-    from ..observe.admin.reporter import Reporter
-
-    if supervisor and supervisor.admin_line:
-        yield Reporter(supervisor.admin_line)
-    elif settings.admin:
-        with _open_admin_port(settings.admin) as roster, roster.line_to(0) as line:
-            yield Reporter(line)
+    sources = None
+    if options.reload:
+        directories = options.reload_dir or [".", options.app_dir or "."]
+        patterns = options.reload_include, options.reload_exclude
+        sources = Sources(directories, *patterns, also=options.env_file)
+    sys.exit(supervise(supervision, original_environment(), address, admin, sources))
 
 
 @contextmanager
@@ -290,11 +236,5 @@ def run_server(settings: Settings, serving: AbstractAsyncContextManager[Server])
 
     An `OSError` or `SpecError` becomes a `click.ClickException`. Other errors escape as they are.
     """
-    use_uvloop = settings.backend == "asyncio" and importlib.util.find_spec("uvloop") is not None
-    with _one_line_errors(), _reporter(settings) as reporter:
-        anyio.run(
-            Lifecycle(settings.grace, settings._supervisor, reporter).run,
-            serving,
-            backend=settings.backend,
-            backend_options={"use_uvloop": True} if use_uvloop else {},
-        )
+    with _one_line_errors():
+        serve(serving, settings.backend, settings.grace, settings._supervisor, settings.admin)

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from support.processes import served, wait_until
 
 from pipeflow.cli.main import main
-from pipeflow.cli.reloading import Sources
+from pipeflow.workers.reloading import Sources
 
 APP = """
 import os

@@ -13,7 +13,7 @@ from .. import net
 from ..log import Logger
 from .blocking import warn_when_blocked
 from .stop_signals import StopSignals
-from .workers import SupervisorLine
+from .worker import SupervisorLine
 
 if TYPE_CHECKING:
     from ..observe.admin.reporter import Reporter

@@ -3,18 +3,16 @@
 import sys
 import threading
 import traceback
-from collections.abc import Sequence
 
 import anyio
 
 from ..log import Logger
-from .loading import is_users_file
+from .stacks import describe_stack
 
 log = Logger("pipeflow.serve")
 
 BLOCKED_AFTER = 2.0  # seconds
 _CHECKS = 4  # Counted, not timed, so that a machine that was paused does not seem blocked.
-_FRAMES_SHOWN = 12
 
 
 async def warn_when_blocked() -> None:
@@ -41,17 +39,3 @@ async def warn_when_blocked() -> None:
             missed = 0
     finally:
         done.set()
-
-
-def describe_stack(frames: Sequence[traceback.FrameSummary]) -> dict[str, object]:
-    """Log fields for a stack whose innermost frame is last. `at` is the user's own last line."""
-    if not frames:
-        return {}
-    # The first frame is the script that started the command.
-    own = [frame for frame in frames[1:] if is_users_file(frame.filename)]
-    culprit = (own or frames)[-1]
-    return {
-        "at": f"{culprit.filename}:{culprit.lineno} in {culprit.name}",
-        "line": culprit.line,
-        "stack": "".join(traceback.format_list(frames[-_FRAMES_SHOWN:])).rstrip(),
-    }

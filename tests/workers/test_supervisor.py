@@ -232,7 +232,7 @@ def test_a_worker_that_is_told_to_stop_is_replaced_while_it_drains(app):
     ("action", "loop"), [(b"block\n", "trio"), (b"match\n", "asyncio"), (b"wait in C\n", "asyncio")]
 )
 def test_a_blocked_server_without_workers_still_obeys_signals(app, action, loop):
-    app.write_text(app.read_text() + "pf.cli.stop_signals.HURRIED_EXIT = 0.1")
+    app.write_text(app.read_text() + "pf.workers.stop_signals.HURRIED_EXIT = 0.1")
     with workers(app, "--backend", loop, count=0) as server, busy_client(server.port, action):
         server.wait_for("acting")
         server.process.terminate()
@@ -246,7 +246,8 @@ def test_a_blocked_server_without_workers_still_obeys_signals(app, action, loop)
 
 
 def test_a_blocked_server_exits_by_itself_after_the_grace_period(app):
-    program = "from pipeflow.cli import main, stop_signals as s; s.EXIT_MARGIN = 0.1; main.main()"
+    program = "from pipeflow.workers import stop_signals as s; s.EXIT_MARGIN = 0.1\n"
+    program += "import pipeflow.__main__"
     with (
         workers(app, "--grace", 0, count=0, program=("-c", program)) as server,
         busy_client(server.port, b"block\n"),

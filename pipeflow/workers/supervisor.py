@@ -20,9 +20,9 @@ from math import inf
 from ..compose.calls.failures import Retry
 from ..log import Logger
 from ..net._address import Address, bind, remove_socket_file
-from .blocking import describe_stack
+from .stacks import describe_stack
 from .stop_signals import EXIT_MARGIN
-from .workers import Command, Worker
+from .worker import Command, Worker
 
 log = Logger("pipeflow.workers")
 

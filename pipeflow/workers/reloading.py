@@ -7,8 +7,6 @@ from contextlib import contextmanager, suppress
 from importlib.util import cache_from_source
 from pathlib import Path
 
-import click
-
 from ..log import Logger
 
 log = Logger("pipeflow.workers")
@@ -27,8 +25,6 @@ class Sources:
         exclude: Sequence[str],
         also: str | None,
     ) -> None:
-        if "" in (*include, *exclude):
-            raise click.UsageError("a pattern for --reload cannot be empty")
         # Real paths, since those are what macOS reports.
         self._also = Path(also).resolve() if also else None
         self.directories = sorted({Path(each).resolve() for each in directories})
@@ -50,10 +46,8 @@ class Sources:
 @contextmanager
 def watching(sources: Sources, on_change: Callable[[], object]) -> Iterator[None]:
     """Call `on_change`, in a thread, after any change from now until the block ends."""
-    try:
-        from watchfiles import watch
-    except ImportError:
-        raise click.ClickException("--reload needs watchfiles: pip install '.[reload]'") from None
+    from watchfiles import watch
+
     begun, done = False, threading.Event()
     batches = watch(
         *sources.directories,
