@@ -11,7 +11,7 @@ from ...errors import StageError
 from .calling import Caller, GaveUp, Submitted
 from .executors import Outcome
 from .gathering import gather
-from .reading_ahead import in_pool
+from .placement import in_pool
 
 
 class _Batch(NamedTuple):
@@ -152,7 +152,7 @@ class BatchCalls:
                         again += [place] * caller.may_retry(result, attempts)
             if not again:
                 return results, None if has_returned else raised
-            await caller.pause(attempts)
+            await caller.pause(attempts, [records[place] for place in again])
             places, attempts = again, attempts + 1
             outcome = await self._attempt([records[place] for place in places])
 

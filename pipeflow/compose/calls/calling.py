@@ -14,12 +14,13 @@ from ...core.waiting import Bell
 from ...errors import StageError
 from ...graph.graph import Node
 from ...graph.steps import NOTHING, is_pending
+from .allowances import spend_together
 from .equipment import provided
 from .error_flow import diverting, errors_of
 from .executors import Executor, Outcome, Submission
 from .failures import CallReceipt, Failed
 from .settings import CallSettings
-from .throttle import Limiter, limiters_before
+from .throttle import ThrottlesBefore
 
 
 class GaveUp(NamedTuple):
@@ -48,7 +49,7 @@ class Caller:
         self.executor: Executor | None = None
         self.bell = Bell()  # rings when the executor has finished a call
         self._node = node or io._stage.node
-        self._limiters: list[Limiter] | None = None
+        self._throttles: ThrottlesBefore | None = None
         self._timed: Timed | None = None
 
     @asynccontextmanager
@@ -139,7 +140,7 @@ class Caller:
         """The result of a later attempt, or `GaveUp`. The first has failed with `error`."""
         attempts = 1
         while self.may_retry(error, attempts):
-            await self.pause(attempts)
+            await self.pause(attempts, [record])
             result, again = await self.attempt(record, context)
             if again is None:
                 return result
@@ -154,7 +155,7 @@ class Caller:
         retry = self.settings.retry
         return retry is not None and isinstance(error, Exception) and retry.allows(error, attempts)
 
-    async def pause(self, attempts: int) -> None:
+    async def pause(self, attempts: int, records: list[Any]) -> None:
         """Wait before the next attempt, and for the throttles that it must pass."""
         assert self.settings.retry is not None
         io, seconds = self.io, self.settings.retry.pause(attempts)
@@ -163,10 +164,8 @@ class Caller:
         await io.wait(self.bell, seconds)  # even for no time, to notice a cancellation
         while io.now() < due:
             await io.wait(self.bell, due - io.now())
-        if self._limiters is None:
-            self._limiters = limiters_before(io, self._node)
-        for limiter in self._limiters:
-            await limiter.admit(io, None)
+        self._throttles = self._throttles or ThrottlesBefore(io, self._node)
+        await spend_together(self._throttles.charges(records))
 
     async def give_up(self, record: Any, hold: Hold, failure: GaveUp, *, spare: bool) -> None:
         """Send the record to the `errors` flow, or else raise its error.

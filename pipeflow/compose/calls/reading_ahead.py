@@ -10,19 +10,14 @@ from ...core.io import IO
 from ...core.link_states import StreamState
 from ...core.receipts import Claim, Hold
 from ...errors import EndOfFile
-from ..enclosing import nesting
-from ..pool.building import POOL
 from .calling import Caller, GaveUp, Submitted
 from .executors import plain_result
 from .failures import CallReceipt
 from .items import ItemQueue
+from .placement import in_pool
 
 # Writes what comes of a record and its result, with the hold's receipts, and releases the hold.
 Write = Callable[[IO[Any, Any], Any, Any, Hold], Awaitable[object]]
-
-
-def in_pool(io: IO[Any, Any]) -> bool:
-    return any(node.call.declaration is POOL for node in nesting(io))
 
 
 async def write_each(io: IO[Any, Any], record: Any, items: list[Any], hold: Hold) -> None:

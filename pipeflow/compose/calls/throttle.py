@@ -1,104 +1,277 @@
-"""`throttle`: a limit on the rate of records."""
+"""`throttle`: a limit on the rate of records, or of what they cost."""
 
 from collections import deque
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from heapq import heappop, heappush
+from itertools import count as counting
 from math import inf
-from typing import Any, Final, cast
-from weakref import WeakKeyDictionary
+from typing import Any, Final, cast, overload
 
 from typing_extensions import TypeVar
 
 from ...core.io import IO
+from ...core.receipts import Hold
 from ...core.waiting import Bell
 from ...declare import builtin, named
-from ...flow_types import AnySelection
-from ...graph.graph import Node
-from ...graph.steps import Map
-from ..enclosing import upstream
+from ...errors import EndOfFile, StageError
+from ...flow import Flow
+from ...flow_types import AnySelection, Selection
+from ...graph.declaration import Call, Delay
+from ...graph.graph import Node, Port
+from ...graph.steps import Map, Place, Placed, Work, inline, require_plain
+from ..enclosing import shared, upstream
+from ..keys import check_key_function
+from .allowances import Charge, Meter, Rate, spend_together, try_to_spend_together
+from .failures import CallReceipt
+from .placement import in_pool
 
-T = TypeVar("T", default=Any)
+T = TypeVar("T", bound=Any, default=Any)
 
-
-@dataclass(frozen=True, eq=False)
-class Rate:
-    count: int
-    per: float
-
-
-class Limiter:
-    """A sliding window, so the limit holds for every interval. Waiters pass in their order."""
-
-    def __init__(self, count: int, per: float) -> None:
-        self._count = count
-        self._per = per
-        self._expiries: deque[float] = deque()
-        self._queue: deque[Bell] = deque()
-
-    def admits(self, now: float) -> bool:
-        """Use up one of the allowance, if that needs no wait."""
-        if self._queue or self._delay(now):
-            return False
-        self._expiries.append(now + self._per)
-        return True
-
-    async def admit(self, io: IO[Any, Any], record: T) -> T:
-        """Wait for one of the allowance, and return `record`."""
-        if not self.admits(io.now()):
-            await self._wait_in_turn(io)
-            self._expiries.append(io.now() + self._per)
-        return record
-
-    def _delay(self, now: float) -> float:
-        expiries = self._expiries
-        while expiries and expiries[0] <= now:
-            expiries.popleft()
-        return expiries[0] - now if len(expiries) >= self._count else 0
-
-    async def _wait_in_turn(self, io: IO[Any, Any]) -> None:
-        queue = self._queue
-        queue.append(bell := Bell())
-        try:
-            while queue[0] is not bell:
-                await io.wait(bell)
-            while delay := self._delay(io.now()):
-                await io.wait(bell, delay)
-        finally:
-            queue.remove(bell)
-            if queue:
-                queue[0].ring()
+MAX_WAITING: Final = 10_000  # records that a throttle with a key has put aside
 
 
-def throttle(count: int, per: float = 1.0) -> AnySelection:
-    """Pass at most `count` records in any `per` seconds. It does not delay the record.
+@overload
+def throttle(
+    count: int, per: float = 1.0, *, cost: None = None, key: None = None
+) -> AnySelection: ...
+@overload
+def throttle(
+    count: int,
+    per: float = 1.0,
+    *,
+    cost: Callable[[T], float] | None = None,
+    key: Callable[[T], Hashable] | None = None,
+) -> Selection[T]: ...
+def throttle(
+    count: int,
+    per: float = 1.0,
+    *,
+    cost: Callable[[Any], float] | None = None,
+    key: Callable[[Any], Hashable] | None = None,
+) -> Flow[Any, Any]:
+    """Pass at most `count` records in any `per` seconds; with `cost`, records that cost that much.
 
-    The processes of a pool share one allowance, and each retry by a later `map` uses it too.
+    With `key`, each key has an allowance of its own. A record that must wait is then put aside, and
+    those of other keys overtake it; but in a pool it keeps its process, so give the pool `per_key`.
+    Both are plain functions of the record.
+
+    All the processes and runs that use one throttle share its allowance, and each retry by a later
+    `map` uses it too. A record passes neighbouring throttles at one moment.
     """
     if not (isinstance(count, int) and count >= 1 and 0 < per < inf):
         raise ValueError("throttle needs a whole count of at least 1, and a time above 0")
-    return cast(AnySelection, named(_throttle(Rate(count, per)), f"throttle({count}, per={per:g})"))
+    if key is not None:
+        check_key_function(key)
+    if cost is not None and not callable(cost):
+        raise TypeError(f"the cost is a function of a record, not {cost!r}")
+    require_plain(cost, "the cost")
+    stage = _throttle(Rate(count, per, cost, key))
+    return cast(AnySelection, named(stage, f"throttle({count}, per={per:g})"))
 
 
-@builtin("throttle", stateless=True, in_specs=False)
-def _throttle(rate: Rate) -> Map[Any, Any]:
-    def opened(io: IO[Any, Any]) -> nullcontext[Any]:
-        limiter = limiter_for(io, rate)
-        return nullcontext(lambda r: r if limiter.admits(io.now()) else limiter.admit(io, r))
+@builtin(
+    "throttle",
+    delay=lambda rate: Delay.NONE if rate.key is None else Delay.MAYBE_ANY,
+    stateless=True,
+    in_specs=False,
+)
+def _throttle(rate: Rate) -> Placed[Any, Any]:
+    def choose(place: Place) -> Work[Any, Any]:
+        row = _row_of(place.node)
+        rates = list(dict.fromkeys(node.call.args[0] for node in row))
+        # One stage does the work of the whole row: one with a key, as that may delay the record.
+        if place.node is not min(row, key=lambda node: node.call.args[0].key is None):
+            return Map(inline("{record}"))
+        if rate.key is not None:
+            return lambda io: _Gate(io, rates).run_by_key(place.node.name)
+        return Map(_same, awaits=True, open=lambda io: nullcontext(_Gate(io, rates).admit))
 
-    return Map(lambda record: record, awaits=True, open=opened)
+    return Placed(choose)
+
+
+def _same(record: T) -> T:
+    return record
 
 
 _THROTTLE: Final = vars(_throttle)["declaration"]
 
 
-def limiters_before(io: IO[Any, Any], node: Node) -> list[Limiter]:
-    """Those of the throttles that records have come through to `node`, in the same order."""
-    rates = [call.args[0] for call in upstream(io, node) if call.declaration is _THROTTLE]
-    return [limiter_for(io, rate) for rate in reversed(rates)]
+def _row_of(node: Node) -> list[Node]:
+    """This throttle and those next to it, in order."""
+
+    def beyond(side: Callable[[Node], Any]) -> Iterator[Node]:
+        end = side(node)
+        while isinstance(end, Port) and end.node is not node and _is_throttle(end.node.call):
+            yield end.node
+            end = side(end.node)
+
+    before = list(beyond(lambda each: each.inputs[0]))
+    return [*reversed(before), node, *beyond(lambda each: each.outputs[0])]
 
 
-def limiter_for(io: IO[Any, Any], rate: Rate) -> Limiter:
-    """It lasts as long as its throttle: the allowance is not renewed when a process is."""
-    of_run = io.subpipeline.run.shared
-    limiters: WeakKeyDictionary[Rate, Limiter] = of_run.setdefault(Limiter, WeakKeyDictionary())
-    return limiters.setdefault(rate, Limiter(rate.count, rate.per))
+def _is_throttle(call: Call) -> bool:
+    return call.declaration is _THROTTLE
+
+
+class _Latest:
+    """What a throttle has charged for the record that is on its way through one process."""
+
+    charge: Charge | None = None
+
+
+def _latest(io: IO[Any, Any], rate: Rate) -> _Latest:
+    return shared(io, (rate, io.subpipeline), _Latest)
+
+
+class _Gate:
+    """A running row of throttles."""
+
+    def __init__(self, io: IO[Any, Any], rates: list[Rate]) -> None:
+        self._io = io
+        self._meters = [Meter(io, rate) for rate in rates]
+        self._latest = [_latest(io, rate) for rate in rates]
+        self._only = self._meters[0] if len(rates) == 1 else None
+
+    def admit(self, record: Any) -> Any:
+        """The record, or something that gives it when awaited."""
+        if (meter := self._only) is not None:
+            rate = meter.rate
+            rate.last_charge = self._latest[0].charge = charge = rate.charge(record)
+            if meter.try_to_spend(*charge):
+                return record
+            return self._wait(record, [(meter, charge)])
+        charges = self._charges(record)
+        self._note(charges)
+        return record if try_to_spend_together(charges) else self._wait(record, charges)
+
+    def _charges(self, record: Any) -> list[tuple[Meter, Charge]]:
+        return [(meter, meter.rate.charge(record)) for meter in self._meters]
+
+    def _note(self, charges: list[tuple[Meter, Charge]]) -> None:
+        for latest, (meter, charge) in zip(self._latest, charges, strict=True):
+            meter.rate.last_charge = latest.charge = charge
+
+    async def _wait(self, record: T, charges: list[tuple[Meter, Charge]]) -> T:
+        await spend_together(charges)
+        return record
+
+    async def run_by_key(self, name: str) -> None:
+        io = self._io
+        if not in_pool(io):
+            await self._let_keys_overtake(name)
+            return
+        async for record in io:
+            await io.output(await io.call(self.admit, record))
+
+    async def _let_keys_overtake(self, name: str) -> None:
+        io, aside, bell, has_more = self._io, _Aside(), Bell(), True
+        while has_more or aside.size:
+            timeout = aside.next_due() - io.now() if aside.size else None
+            if timeout is not None and timeout <= 0:
+                await self._pass_first(aside)
+                continue
+            if not has_more or aside.size >= MAX_WAITING:
+                await io.wait(bell, timeout)
+                continue
+            try:
+                record = await io.peek(0, timeout)
+            except (TimeoutError, EndOfFile) as end:
+                has_more = isinstance(end, TimeoutError)
+                continue
+            try:
+                charges = await io.call(self._charges, record)
+            except Exception as error:
+                if not any(isinstance(receipt, CallReceipt) for receipt in io.receipts()):
+                    raise
+                io.fail(StageError(name, error))  # the other callers' records must not fail too
+            else:
+                key = tuple([charge[0] for _, charge in charges])
+                if key not in aside.by_key and try_to_spend_together(charges):
+                    self._note(charges)
+                    await io.output(record, holds=io.hold())
+                else:
+                    aside.add(key, (record, charges, io.hold()), io.now())
+            io.consume()
+            io.put_down()
+
+    async def _pass_first(self, aside: "_Aside") -> None:
+        """Write the record that is due, or else find when it will be."""
+        io = self._io
+        record, charges, hold = aside.first()
+        receipts = hold.receipts()
+        if receipts and all(isinstance(each, CallReceipt) and each.settled for each in receipts):
+            aside.remove_first(io.now())  # its caller has left
+            hold.release()
+        elif delay := max(m.delay(*charge) for m, charge in charges if m.rate.key is not None):
+            aside.postpone_first(io.now() + delay)
+        else:
+            await spend_together(charges)
+            aside.remove_first(io.now())
+            self._note(charges)
+            await io.output(record, holds=hold)
+
+
+_Waiting = tuple[Any, list[tuple[Meter, Charge]], Hold]
+
+
+class _Aside:
+    """The records that wait, in a line for each key. The first is of the key that is due first."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self.by_key: dict[Hashable, deque[_Waiting]] = {}
+        self._due: list[tuple[float, int, Hashable]] = []  # a heap
+        self._order = counting()
+
+    def add(self, key: Hashable, waiting: _Waiting, now: float) -> None:
+        if key not in self.by_key:
+            self.by_key[key] = deque()
+            heappush(self._due, (now, next(self._order), key))
+        self.by_key[key].append(waiting)
+        self.size += 1
+
+    def next_due(self) -> float:
+        return self._due[0][0]
+
+    def first(self) -> _Waiting:
+        return self.by_key[self._due[0][2]][0]
+
+    def postpone_first(self, due: float) -> None:
+        heappush(self._due, (due, next(self._order), heappop(self._due)[2]))
+
+    def remove_first(self, now: float) -> None:
+        line = self.by_key[self._due[0][2]]
+        line.popleft()
+        self.size -= 1
+        if line:
+            self.postpone_first(now)
+        else:
+            del self.by_key[heappop(self._due)[2]]
+
+
+class ThrottlesBefore:
+    """The throttles that records have come through to a stage, which its retries must pass too."""
+
+    def __init__(self, io: IO[Any, Any], node: Node) -> None:
+        # With each, what it last charged; or None, if it saw the very records that the stage does.
+        self._meters: dict[Rate, tuple[Meter, _Latest | None]] = {}
+        is_next_to = True
+        for call in upstream(io, node):
+            if not _is_throttle(call):
+                is_next_to = False
+            elif (rate := call.args[0]) not in self._meters:
+                self._meters[rate] = Meter(io, rate), None if is_next_to else _latest(io, rate)
+
+    def charges(self, records: list[Any]) -> list[tuple[Meter, Charge]]:
+        """For one call on these records."""
+        found: list[tuple[Meter, Charge]] = []
+        for rate, (meter, latest) in self._meters.items():
+            if latest is not None:
+                found.append((meter, latest.charge or rate.last_charge))
+                continue
+            costs: dict[Hashable, float] = {}
+            for key, cost in map(rate.charge, records):
+                costs[key] = min(costs.get(key, 0) + cost, rate.count) if rate.cost else 1
+            found += [(meter, charge) for charge in costs.items()]
+        return found
