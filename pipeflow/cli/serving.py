@@ -5,7 +5,7 @@ A server's command is this much:
     @click.command()
     @server_options(port=7000)
     def command(settings: Settings) -> None:
-        run_server(settings, serve(flow, host=settings.host, port=settings.port))
+        run_server(settings, serve(flow, listen=settings.listen, tls=settings.tls))
 """
 
 import functools
@@ -13,12 +13,13 @@ import importlib.util
 import os
 import ssl
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import (
     AbstractAsyncContextManager,
+    asynccontextmanager,
     contextmanager,
 )
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import inf
 from types import SimpleNamespace
 from typing import Any, Literal, NoReturn
@@ -28,14 +29,18 @@ import click
 from .. import net
 from ..flow import Flow
 from ..net._address import remove_if_abandoned
+from ..net._endpoint import EndpointError
 from ..observe import dump_on_signal
+from ..workers import systemd
 from ..workers.lifecycle import Server
 from ..workers.reloading import Sources
 from ..workers.serving import allow_open_files, serve, supervise
 from ..workers.supervisor import Supervision
 from ..workers.worker import SupervisorLine
+from .addresses import endpoints_of
 from .loading import import_stages, load_flow, load_object, search_first, specification_errors
 from .logs import command_log
+from .repeats import option_once
 from .serving_options import (
     COMMON_OPTIONS,
     WORKER_COUNT,
@@ -45,17 +50,18 @@ from .serving_options import (
     original_environment,
 )
 
-__all__ = ["Server", "Settings", "run_server", "server_options"]
+__all__ = ["Server", "Settings", "option_once", "run_server", "server_options"]
 
 _Body = Callable[..., None]
 
 
 @dataclass(frozen=True)
 class Settings:
-    """The shared options. `host` may be `unix:PATH` or `fd:N`, as `net.Listener` allows."""
+    """The shared options. `listen` is for `net.Listener`, and `host` and `port` are its first."""
 
     host: str
     port: int
+    listen: tuple[net.Endpoint, ...]
     tls: ssl.SSLContext | None
     max_connections: int
     processes: int | Literal["auto"] | None
@@ -114,6 +120,7 @@ def _prepare(
 ) -> Settings:
     """Act on the shared options. A supervisor never returns."""
     _check(options)
+    systemd.notify_socket()
     supervisor, context = SupervisorLine.take(), click.get_current_context()
     dump_on_signal(as_json=options.log_format == "json")
     if options.app_dir or options.log_config:  # A log's configuration may name the app's classes.
@@ -124,24 +131,24 @@ def _prepare(
     )
     max_connections = options.max_connections or net.MAX_CONNECTIONS
     allow_open_files(2 * max_connections + 1024)
-    address, admin = _address(options), None
+    admin = None
     if options.admin_port is not None:
         admin = net.Address(options.admin_host, options.admin_port)
-    host, port = address or ("", 0)
-    if supervisor is not None:
-        host = supervisor.host or host
-    check_host(host)
+    endpoints = tuple(supervisor.endpoints) if supervisor else endpoints_of(options)
+    for host in [each.address.host for each in endpoints] or [""]:
+        check_host(host)
     if supervisor is None and (workers := _worker_count(options, workers_variable)):
-        _supervise(options, workers, address, admin)
+        _supervise(options, workers, endpoints, admin)
 
     import_stages(options.imports)
     if supervisor is None and options.uds_mode is not None:
-        host = f"fd:{net.bind(host, port, mode=options.uds_mode).detach()}"
-        context.call_on_close(functools.partial(remove_if_abandoned, options.uds))
+        endpoints = tuple(_bound_with_mode(each, options.uds_mode) for each in endpoints)
+    host, port = endpoints[0].address if endpoints else ("", 0)
     cert, key = options.ssl_certfile, options.ssl_keyfile
     return Settings(
         host=host,
         port=port,
+        listen=endpoints,
         tls=net.server_context(cert, key) if cert else None,
         max_connections=max_connections,
         processes=options.processes,
@@ -153,11 +160,12 @@ def _prepare(
 
 
 def _check(options: SimpleNamespace) -> None:
-    if options.uds is not None and options.fd is not None:
-        raise click.UsageError("give --uds or --fd, not both")
+    if options.uds_mode is not None and not (
+        options.uds or any(each.address.path for each in options.listen)
+    ):
+        raise click.UsageError("--uds-mode needs --uds, or --listen unix:PATH")
     needs = {
         "ssl-keyfile": "ssl-certfile",
-        "uds-mode": "uds",
         "limit-max-requests-jitter": "limit-max-requests",
         **dict.fromkeys(["reload-dir", "reload-include", "reload-exclude"], "reload"),
     }
@@ -178,12 +186,12 @@ def _require(flag: str, package: str, extra: str) -> None:
         raise click.ClickException(f"{flag} needs {package}: pip install '.[{extra}]'")
 
 
-def _address(options: SimpleNamespace) -> net.Address | None:
-    if options.uds is not None:
-        return net.Address(f"unix:{options.uds}", 0)
-    if options.fd is not None:
-        return net.Address(f"fd:{options.fd}", 0)
-    return None if options.host is None else net.Address(options.host, options.port)
+def _bound_with_mode(endpoint: net.Endpoint, mode: int) -> net.Endpoint:
+    if (path := endpoint.address.path) is None:
+        return endpoint
+    fd = net.bind(*endpoint.address, mode=mode).detach()
+    click.get_current_context().call_on_close(functools.partial(remove_if_abandoned, path))
+    return replace(endpoint, address=net.Address(f"fd:{fd}", 0))
 
 
 def _worker_count(options: SimpleNamespace, variable: str | None) -> int:
@@ -199,7 +207,10 @@ def _worker_count(options: SimpleNamespace, variable: str | None) -> int:
 
 
 def _supervise(
-    options: SimpleNamespace, workers: int, address: net.Address | None, admin: net.Address | None
+    options: SimpleNamespace,
+    workers: int,
+    endpoints: Sequence[net.Endpoint],
+    admin: net.Address | None,
 ) -> NoReturn:
     timeout, jitter = options.timeout_worker, options.limit_max_requests_jitter
     if timeout is None:  # In development, what blocks a worker for long is a debugger.
@@ -218,7 +229,7 @@ def _supervise(
         directories = options.reload_dir or [".", options.app_dir or "."]
         patterns = options.reload_include, options.reload_exclude
         sources = Sources(directories, *patterns, also=options.env_file)
-    sys.exit(supervise(supervision, original_environment(), address, admin, sources))
+    sys.exit(supervise(supervision, original_environment(), endpoints, admin, sources))
 
 
 @contextmanager
@@ -226,9 +237,27 @@ def _one_line_errors() -> Iterator[None]:
     try:
         with specification_errors():
             yield
+    except EndpointError as error:
+        raise click.UsageError(str(error)) from None
     except OSError as error:
         plain = error.strerror if error.filename is None else None
         raise click.ClickException(plain or str(error)) from error
+
+
+@asynccontextmanager
+async def _listening_as_asked(
+    serving: AbstractAsyncContextManager[Server], asked: Sequence[net.Endpoint]
+) -> AsyncIterator[Server]:
+    """A server that takes only `host` and `port` must not drop the rest of --listen in silence."""
+    async with serving as server:
+        have = getattr(server, "endpoints", asked)
+        if len(have) < len(asked) or any(
+            (wanted.proxy, wanted.redirect) != (got.proxy, got.redirect)
+            or (wanted.tls and not got.tls)
+            for wanted, got in zip(asked, have, strict=False)
+        ):
+            raise EndpointError("this server takes one plain address: it needs settings.listen")
+        yield server
 
 
 def run_server(settings: Settings, serving: AbstractAsyncContextManager[Server]) -> None:
@@ -236,5 +265,6 @@ def run_server(settings: Settings, serving: AbstractAsyncContextManager[Server])
 
     An `OSError` or `SpecError` becomes a `click.ClickException`. Other errors escape as they are.
     """
+    serving = _listening_as_asked(serving, settings.listen)
     with _one_line_errors():
         serve(serving, settings.backend, settings.grace, settings._supervisor, settings.admin)

@@ -10,6 +10,7 @@ from .. import net
 from ..log import LEVELS
 from .loading import import_option
 from .logs import FORMATS
+from .repeats import option_once
 
 MAX_WORKERS = 1024
 WORKER_TIMEOUT = 60.0
@@ -19,7 +20,7 @@ _COUNT = click.IntRange(1, 1_000_000)
 _PORT = click.IntRange(0, 65535)
 _FILE = click.Path(exists=True, dir_okay=False)
 _DIRECTORY = click.Path(exists=True, file_okay=False)
-_ORIGINAL_ENVIRONMENT = "pipeflow.environment"
+_FROM_ENV_FILE = "pipeflow.env_file"
 
 
 def _processes(context: click.Context, option: click.Parameter, text: str | None) -> object:
@@ -38,19 +39,21 @@ def option_names(options: list[Any]) -> list[str]:
 
 def original_environment() -> dict[str, str]:
     """The variables without those of `--env-file`, which each worker reads afresh."""
-    return dict(click.get_current_context().meta.get(_ORIGINAL_ENVIRONMENT, os.environ))
+    added = click.get_current_context().meta.get(_FROM_ENV_FILE, ())
+    return {name: value for name, value in os.environ.items() if name not in added}
 
 
 def _load_env_file(context: click.Context, _option: object, path: str | None) -> str | None:
     if path is not None:
         from dotenv import load_dotenv
 
-        context.meta[_ORIGINAL_ENVIRONMENT] = dict(os.environ)
+        before = set(os.environ)
         try:
             load_dotenv(path, encoding="utf-8-sig")
         except (OSError, ValueError) as error:
             cause = "it is not UTF-8 text" if isinstance(error, UnicodeError) else error
             raise click.BadParameter(f'cannot read "{path}": {cause}') from None
+        context.meta[_FROM_ENV_FILE] = os.environ.keys() - before
     return path
 
 
@@ -60,17 +63,31 @@ def _parse_mode(_context: object, _option: object, text: str | None) -> int | No
     return None if text is None else int(text, 8)
 
 
+def _parse_endpoints(_context: object, _option: object, texts: list[str]) -> object:
+    try:
+        return net.Endpoint.parse_all(texts)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
 def listener_options(port: int) -> list[Any]:
     return [
-        click.option("--host", default="127.0.0.1", help="Address to listen on; :: is all."),
-        click.option("--port", default=port, type=_PORT, help="0 picks a free one."),
-        click.option("--uds", metavar="PATH", help="Listen on this Unix socket instead."),
+        click.option(
+            "--listen",
+            multiple=True,
+            metavar="HOST:PORT[,tls][,proxy]",
+            callback=_parse_endpoints,
+            help="Listen here, or on unix:PATH or fd:N; repeatable. HTTP also has ,redirect.",
+        ),
+        option_once("--host", default="127.0.0.1", help="Address to listen on; :: is all."),
+        option_once("--port", default=port, type=_PORT, help="0 picks a free one."),
+        option_once("--uds", metavar="PATH", help="Listen on this Unix socket instead."),
         click.option(
             "--uds-mode", metavar="MODE", callback=_parse_mode, help="Its permissions, such as 660."
         ),
-        click.option("--fd", type=click.IntRange(0), help="Use this inherited socket instead."),
-        click.option("--ssl-certfile", type=_FILE, help="Certificate chain for TLS, in PEM."),
-        click.option("--ssl-keyfile", type=_FILE, help="Its key, if in another file."),
+        option_once("--fd", type=click.IntRange(0), help="Use this inherited socket instead."),
+        option_once("--ssl-certfile", type=_FILE, help="Certificate chain for TLS, in PEM."),
+        option_once("--ssl-keyfile", type=_FILE, help="Its key, if in another file."),
         click.option(
             "--max-connections",
             default=net.MAX_CONNECTIONS,
@@ -118,8 +135,8 @@ COMMON_OPTIONS = [
     click.option(
         "--reload-exclude", multiple=True, metavar="GLOB", help="Ignore these, or a directory."
     ),
-    click.option("--app-dir", type=_DIRECTORY, help="Look here first for modules."),
-    click.option(
+    option_once("--app-dir", type=_DIRECTORY, help="Look here first for modules."),
+    option_once(
         "--env-file",
         type=_FILE,
         is_eager=True,  # The file may have the variables of other options.
@@ -133,12 +150,12 @@ COMMON_OPTIONS = [
         type=click.FloatRange(0, 86_400),
         help="Seconds that unfinished work may take after SIGTERM.",
     ),
-    click.option("--admin-port", type=_PORT, help="Serve /healthz, /metrics and /dump here."),
-    click.option("--admin-host", default="127.0.0.1", help="The address for --admin-port."),
+    option_once("--admin-port", type=_PORT, help="Serve /healthz, /metrics and /dump here."),
+    option_once("--admin-host", default="127.0.0.1", help="The address for --admin-port."),
     click.option(
         "--log-level", type=click.Choice(LEVELS, case_sensitive=False), show_default="info"
     ),
     click.option("--log-format", default="text", type=click.Choice(FORMATS)),
-    click.option("--log-config", type=_FILE, help="Set logging up from this JSON, YAML or INI."),
+    option_once("--log-config", type=_FILE, help="Set logging up from this JSON, YAML or INI."),
     import_option,
 ]

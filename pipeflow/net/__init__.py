@@ -4,6 +4,7 @@ from ._address import BACKLOG, Address, bind
 from ._channel import Channel, receive, send
 from ._client import CONNECT_TIMEOUT, LineTooLong, Stream, connect
 from ._connection import Connection
+from ._endpoint import Endpoint, Endpoints
 from ._listener import MAX_CONNECTIONS, Listener
 from ._reader import Reader
 from ._receiver import Receiver
@@ -20,6 +21,8 @@ __all__ = [
     "Address",
     "Channel",
     "Connection",
+    "Endpoint",
+    "Endpoints",
     "LineTooLong",
     "Listener",
     "Reader",

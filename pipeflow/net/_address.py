@@ -36,12 +36,18 @@ class Address(NamedTuple):
 
 
 def bind(
-    host: str, port: int, *, backlog: int = BACKLOG, share: bool = False, mode: int | None = None
+    host: str,
+    port: int,
+    *,
+    backlog: int = BACKLOG,
+    share: bool = False,
+    mode: int | None = None,
+    dual_stack: bool = True,
 ) -> socket.socket:
     """A listening socket, which the caller closes. Raises `OSError`, naming the address.
 
-    `host` is a name or address (`::` takes IPv4 too), `unix:PATH`, or `fd:N` to take over an
-    inherited socket. With `share`, other sockets that also share may listen on the same port.
+    `host` is a name or address (`::` takes IPv4 too, if `dual_stack`), `unix:PATH`, or `fd:N` to
+    take over an inherited socket. With `share`, others that also share may listen on the port.
     `mode` gives a Unix socket its permissions. By default it keeps those of a dead server's socket
     that it replaces, and otherwise the umask decides.
     """
@@ -51,7 +57,7 @@ def bind(
             return _inherit(int(host[3:]), backlog)
         if address.path is not None:
             return _bind_path(address.path, backlog, mode)
-        return _bind_port(address, backlog, share)
+        return _bind_port(address, backlog, share, dual_stack)
     except (OSError, UnicodeError) as error:
         raise explained(error, f"cannot listen on {address}") from None
 
@@ -87,15 +93,16 @@ def _is_listening(sock: socket.socket, backlog: int) -> bool:
     return False
 
 
-def _bind_port(address: Address, backlog: int, share: bool) -> socket.socket:
+def _bind_port(address: Address, backlog: int, share: bool, dual_stack: bool) -> socket.socket:
     if not 0 <= address.port <= 65535:
         raise OSError("a port is a number from 0 to 65535")
     found = socket.getaddrinfo(
         address.host or None, address.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
     )
     family, *_, name = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    both = dual_stack and name[0] == "::"
     return socket.create_server(
-        name, family=family, backlog=backlog, reuse_port=share, dualstack_ipv6=name[0] == "::"
+        name, family=family, backlog=backlog, reuse_port=share, dualstack_ipv6=both
     )
 
 

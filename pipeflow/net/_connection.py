@@ -4,6 +4,7 @@ import copy
 import os
 import socket
 import ssl
+from collections.abc import Callable
 from typing import BinaryIO
 
 import anyio
@@ -23,6 +24,7 @@ class Connection(ConnectionBase):
         congested: Too much is unsent. Stop writing until `on_drained`, or await `drain`.
         closing: It was closed, aborted or lost. Writes are ignored.
         closed: The socket is gone.
+        endpoint: The `Endpoint` that it came by; None if we made the connection.
         error: Why it was lost, if not by our own choice.
         last_input: What had arrived, unread, when a write or `watch_for_reset` met the loss.
         unsent: The number of bytes that the system has not yet taken.
@@ -33,7 +35,9 @@ class Connection(ConnectionBase):
 
     @property
     def local(self) -> Address:
-        """Our own end; an empty address once `closed`."""
+        """Our own end; an empty address once `closed`. A proxy's header may give it instead."""
+        if self._local is not None:
+            return self._local
         return Address("", 0) if self.closed else Address.of(self._sock.getsockname())
 
     @property
@@ -74,6 +78,33 @@ class Connection(ConnectionBase):
         except OSError as error:
             self._lose(error)
         return True
+
+    def _peek(self, callback: Callable[[bytes], object]) -> None:
+        """Call back once with input, which stays unread. At the end of input, close instead."""
+
+        def on_readable() -> None:
+            try:
+                data = self._sock.recv(READ_SIZE, socket.MSG_PEEK)
+            except BlockingIOError:
+                return
+            except OSError:
+                data = b""
+            self._stop_reading()
+            if data:
+                self._tell(callback, data)
+            else:
+                self.abort()
+
+        if not self.closed:
+            self._reading = True
+            self._reactor.set_reader(self._fd, on_readable)
+
+    def _skip(self, count: int) -> None:
+        """Drop bytes that `_peek` has shown."""
+        try:
+            self._sock.recv(count)
+        except OSError as error:
+            self._lose(error)
 
     async def drain(self) -> None:
         """Wait while `congested`. Raises `OSError` if the connection is closed or lost."""

@@ -11,7 +11,7 @@ _LAST_REPLIES = 0.1  # seconds for them to leave, if the grace is over
 
 
 class Server:
-    """A running server: its `listener`, `address` and `port`, and its pipeline's `run`.
+    """A running server: its `listener`, `endpoints`, first `address` and `port`, and its `run`.
 
     A server's `serve` yields one. For a server of your own, make it with `Server(listener, run)`.
     """
@@ -19,6 +19,7 @@ class Server:
     def __init__(self, listener: Listener, run: Run) -> None:
         self.listener, self.run = listener, run
         self.address, self.port = listener.address, listener.port
+        self.endpoints = listener.endpoints
 
     @property
     def connections(self) -> int:

@@ -22,6 +22,7 @@ from pipeflow.log import Logger
 
 from ._address import Address
 from ._clock import NEVER, Clock, Timed
+from ._endpoint import Endpoint
 from ._receiver import NOBODY, Receiver
 from ._tls import TlsState
 
@@ -41,9 +42,9 @@ class ConnectionBase(Timed):
 
     __slots__ = (
         "__weakref__", "_changed", "_clock", "_deadline", "_eof", "_fd", "_give_up_at", "_linger",
-        "_linger_until", "_on_closed", "_outbox", "_paused", "_peer", "_reactor", "_reading",
-        "_receiver", "_shut", "_sock", "_tls", "_told_eof", "_told_lost", "closed", "closing",
-        "congested", "error", "last_input", "unsent", "write_timeout",
+        "_linger_until", "_local", "_on_closed", "_outbox", "_paused", "_peer", "_reactor",
+        "_reading", "_receiver", "_shut", "_sock", "_tls", "_told_eof", "_told_lost", "closed",
+        "closing", "congested", "endpoint", "error", "last_input", "unsent", "write_timeout",
     )  # fmt: skip
 
     def __init__(
@@ -53,12 +54,14 @@ class ConnectionBase(Timed):
         clock: Clock,
         write_timeout: float | None = WRITE_TIMEOUT,
         on_closed: Callable[[Any], None] | None = None,
+        endpoint: Endpoint | None = None,
     ) -> None:
         clock.reactor.hold()
         sock.setblocking(False)
         self._sock, self._fd, self._peer = sock, sock.fileno(), peer
         self._clock, self._reactor = clock, clock.reactor
-        self._on_closed = on_closed
+        self._on_closed, self.endpoint = on_closed, endpoint
+        self._local: Address | None = None  # as a proxy gave it
         self._receiver = NOBODY
         self._tls: TlsState | None = None
         self._outbox: deque[memoryview] | None = None
@@ -78,7 +81,7 @@ class ConnectionBase(Timed):
 
     @property
     def peer(self) -> Address:
-        """The other end."""
+        """The other end; or, behind the PROXY protocol, the proxy's client."""
         return Address.of(self._peer)
 
     # Reading

@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -11,6 +12,7 @@ from anyio.abc import TaskGroup
 
 from .. import net
 from ..log import Logger
+from . import systemd
 from .blocking import warn_when_blocked
 from .stop_signals import StopSignals
 from .worker import SupervisorLine
@@ -29,11 +31,20 @@ class Server(Protocol):
     async def stop(self, grace: float, /) -> object: ...
 
 
-def announce(address: net.Address | None, **fields: object) -> None:
-    if address is None:
+def announce(endpoints: Sequence[net.Endpoint], **fields: object) -> None:
+    """Say that the work has begun: in the log, and to the service manager."""
+    for each in endpoints:
+        ways = {name: True for name in ("tls", "proxy", "redirect") if getattr(each, name)}
+        where = {"address": str(each.address), "port": each.address.port}
+        log.info("listening", **where, **ways, pid=os.getpid(), **fields)
+    if not endpoints:
         log.info("started", pid=os.getpid(), **fields)
-    else:
-        log.info("listening", address=str(address), port=address.port, pid=os.getpid(), **fields)
+    systemd.ready()
+
+
+def endpoints_of(server: object) -> Sequence[net.Endpoint]:
+    address = getattr(server, "address", None)
+    return getattr(server, "endpoints", [net.Endpoint(address)] if address else [])
 
 
 class Lifecycle:
@@ -68,7 +79,7 @@ class Lifecycle:
             group.start_soon(warn_when_blocked)
             answering = anyio.CancelScope()
             if supervisor is None:
-                announce(getattr(server, "address", None))
+                announce(endpoints_of(server))
             else:
                 supervisor.say("ready")
                 group.start_soon(_answer, supervisor, server, answering)

@@ -4,7 +4,7 @@ import importlib.util
 import os
 import resource
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import (
     AbstractAsyncContextManager,
     AbstractContextManager,
@@ -50,7 +50,7 @@ def serve(
 def supervise(
     supervision: Supervision,
     environment: Mapping[str, str],
-    address: net.Address | None,
+    endpoints: Sequence[net.Endpoint],
     admin: net.Address | None,
     sources: Sources | None,
 ) -> int:
@@ -58,7 +58,7 @@ def supervise(
     with ExitStack() as stack:
         supervisor = Supervisor(
             _own_command(environment),
-            address,
+            endpoints,
             supervision,
             on_ready=partial(announce, workers=supervision.workers),
             admin_line=stack.enter_context(_open_admin_port(admin)).line_to if admin else None,

@@ -12,14 +12,15 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import inf
 
 from ..compose.calls.failures import Retry
 from ..log import Logger
-from ..net._address import Address, bind, remove_socket_file
+from ..net._address import Address, remove_socket_file
+from ..net._endpoint import Endpoint, bind_among
 from .stacks import describe_stack
 from .stop_signals import EXIT_MARGIN
 from .worker import Command, Worker
@@ -86,7 +87,7 @@ class Supervisor:
     """Keeps workers running `command`, which must call `SupervisorLine.take`.
 
     SIGTERM and SIGINT drain them all, and a second SIGINT kills them. SIGHUP replaces them one
-    at a time. SIGUSR1 is passed on. With `address` None, the workers listen on nothing.
+    at a time. SIGUSR1 is passed on. With no `endpoints`, the workers listen on nothing.
     `admin_line` is entered with each worker's number, to give its line to the admin port, and is
     left when that worker has ended.
     """
@@ -94,13 +95,13 @@ class Supervisor:
     def __init__(
         self,
         command: Command,
-        address: Address | None,
+        endpoints: Sequence[Endpoint],
         options: Supervision,
         *,
-        on_ready: Callable[[Address | None], object],
+        on_ready: Callable[[Sequence[Endpoint]], object],
         admin_line: Callable[[int], AbstractContextManager[socket.socket]] | None = None,
     ) -> None:
-        self._command, self._address, self._options = command, address, options
+        self._command, self._endpoints, self._options = command, endpoints, options
         self._on_ready, self._admin_line = on_ready, admin_line
         self._selector = selectors.DefaultSelector()
         self._listening = ExitStack()
@@ -115,7 +116,7 @@ class Supervisor:
     def run(self) -> int:
         """Supervise until stopped, and give the exit status. Raises `OSError` if it cannot bind."""
         with self._selector, self._listening, ExitStack() as stack:
-            self._sockets = self._bind()
+            self._sockets = list(map(self._bind, self._endpoints))
             self._lifeline, held_open = os.pipe()
             stack.callback(os.close, self._lifeline)
             stack.callback(os.close, held_open)
@@ -144,22 +145,20 @@ class Supervisor:
             return any(slot.worker is None for slot in self._slots)
         return any(slot.start_at < inf for slot in self._slots)
 
-    def _bind(self) -> list[socket.socket]:
-        """No socket, one for all the workers, or one for each."""
-        if self._address is None:
-            return []
-        host = self._address.host
-        first = self._listening.enter_context(bind(*self._address, mode=self._options.socket_mode))
+    def _bind(self, endpoint: Endpoint) -> tuple[Endpoint, list[socket.socket]]:
+        """The endpoint as it was bound, with one socket for all the workers, or one for each."""
+        host, mode = endpoint.address.host, self._options.socket_mode
+        first = bind_among(endpoint.address, self._endpoints, mode=mode)
+        self._listening.enter_context(first)
         self._listening.callback(remove_socket_file, host)
-        self._address = Address.of(first.getsockname())
+        bound = replace(endpoint, address=Address.of(first.getsockname()))
         if sys.platform != "linux" or host.startswith(("unix:", "fd:")):
-            return [first]
+            return bound, [first]
         # Linux spreads connections evenly over sockets that share a port. The first, unshared,
         # has shown that no other server is there to be joined by mistake.
         first.close()
-        return [
-            self._listening.enter_context(bind(*self._address, share=True)) for _ in self._slots
-        ]
+        shared = (bind_among(bound.address, self._endpoints, share=True) for _ in self._slots)
+        return bound, list(map(self._listening.enter_context, shared))
 
     def _catch_signals(self, stack: ExitStack) -> None:
         reader, writer = map(stack.enter_context, socket.socketpair())
@@ -312,7 +311,7 @@ class Supervisor:
                     other.start_at = 0
             if all(each.worker and each.worker.started for each in self._slots):
                 self._started = True
-                self._on_ready(self._address)
+                self._on_ready([endpoint for endpoint, _ in self._sockets])
 
     def _on_exit(self, worker: _Supervised) -> None:
         child, slot = worker.child, worker.slot

@@ -8,6 +8,7 @@ may also say `recycle`, which is a SIGHUP that is in no hurry.
 """
 
 import faulthandler
+import json
 import os
 import re
 import signal
@@ -17,10 +18,11 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from linecache import checkcache
 from math import inf
 from traceback import FrameSummary
+from typing import Any
 
 import anyio
 
@@ -29,6 +31,7 @@ from .. import net
 ORPHAN_GRACE = 1.0
 
 _VARIABLE = "_PIPEFLOW_WORKER"
+_SOCKETS = "_PIPEFLOW_SOCKETS"
 _STACK_SIGNAL = signal.SIGQUIT
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
@@ -43,7 +46,10 @@ class Command:
 
 
 class Worker:
-    """A worker's process, and what it has said. `sockets` has every worker's, in order."""
+    """A worker's process, and what it has said.
+
+    `sockets` has, for each endpoint, either one socket for all the workers or every worker's own.
+    """
 
     def __init__(
         self,
@@ -51,17 +57,23 @@ class Worker:
         number: int,
         lifeline: int,
         admin_line: socket.socket | None,
-        sockets: Sequence[socket.socket],
+        sockets: Sequence[tuple[net.Endpoint, Sequence[socket.socket]]],
     ) -> None:
         self.line, theirs = socket.socketpair()
         with theirs:
             fds = [theirs.fileno(), lifeline, admin_line.fileno() if admin_line else -1]
-            fds += [sock.fileno() for sock in sockets]
+            description = " ".join(map(str, [number, *fds]))
+            listening = [(asdict(each), [s.fileno() for s in socks]) for each, socks in sockets]
+            fds += [fd for _, shared in listening for fd in shared]
             try:
                 self.process = subprocess.Popen(
                     command.arguments,
                     cwd=command.directory,
-                    env={**command.environment, _VARIABLE: " ".join(map(str, [number, *fds]))},
+                    env={
+                        **command.environment,
+                        _VARIABLE: description,
+                        _SOCKETS: json.dumps(listening),
+                    },
                     pass_fds=[fd for fd in fds if fd >= 0],
                     # Ctrl-C and a hang-up are for the supervisor, which passes on what they mean.
                     start_new_session=True,
@@ -127,8 +139,8 @@ class Worker:
 class SupervisorLine:
     """A worker's number, its sockets, and its line to the supervisor."""
 
-    def __init__(self, number: int, line: int, lifeline: int, admin: int, *listening: int) -> None:
-        for fd in (line, lifeline, admin, *listening):
+    def __init__(self, number: int, line: int, lifeline: int, admin: int, listening: Any) -> None:
+        for fd in (line, lifeline, admin, *(fd for _, fds in listening for fd in fds)):
             if fd >= 0:
                 os.set_inheritable(fd, False)
         self.number = number
@@ -136,10 +148,14 @@ class SupervisorLine:
         self.admin_line = socket.socket(fileno=admin) if admin >= 0 else None
         self._line = socket.socket(fileno=line)
         self._line.setblocking(True)
-        fds = dict(enumerate(listening, 1))
-        own = fds.pop(number if len(fds) > 1 else 1, None)
-        self.host = None if own is None else f"fd:{own}"
-        self._others = {other: socket.socket(fileno=fd) for other, fd in fds.items()}
+        self.endpoints: list[net.Endpoint] = []
+        self._others: list[tuple[int, socket.socket]] = []
+        for fields, fds in listening:
+            by_worker = dict(enumerate(fds, 1))
+            own = net.Address(f"fd:{by_worker.pop(number if len(fds) > 1 else 1)}", 0)
+            fields |= {"address": own, "proxies": tuple(fields["proxies"])}
+            self.endpoints.append(net.Endpoint(**fields))
+            self._others += [(other, socket.socket(fileno=fd)) for other, fd in by_worker.items()]
         faulthandler.register(_STACK_SIGNAL, line, all_threads=False)
         threading.Thread(
             target=_end_with_supervisor, args=(lifeline,), name="pipeflow lifeline", daemon=True
@@ -148,8 +164,12 @@ class SupervisorLine:
     @classmethod
     def take(cls) -> "SupervisorLine | None":
         """This process's line, if it is a worker. From now on it ends if the supervisor does."""
-        description = os.environ.pop(_VARIABLE, None)
-        return None if description is None else cls(*map(int, description.split()))
+        if (description := os.environ.pop(_VARIABLE, None)) is None:
+            return None
+        if (sockets := os.environ.pop(_SOCKETS, None)) is None:
+            raise SystemExit("Error: the supervisor is of an older pipeflow: restart the server")
+        number, line, lifeline, admin = map(int, description.split())
+        return cls(number, line, lifeline, admin, json.loads(sockets))
 
     def say(self, news: str) -> None:
         with suppress(OSError):  # The supervisor has gone, as the lifeline will show.
@@ -169,12 +189,12 @@ class SupervisorLine:
                         return
                     unattended = int(question, 16)
                     net.Listener._stand_in(
-                        [sock for other, sock in self._others.items() if unattended >> other & 1]
+                        [sock for other, sock in self._others if unattended >> other & 1]
                     )
                     self.say(f"served {served()}")
         finally:
             net.Listener._stand_in([])
-            for sock in self._others.values():
+            for _, sock in self._others:
                 sock.close()
 
 

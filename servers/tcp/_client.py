@@ -50,6 +50,11 @@ class Client:
         return self.channel.connection.local
 
     @property
+    def endpoint(self) -> net.Endpoint | None:
+        """Which of the server's endpoints it came by."""
+        return self.channel.connection.endpoint
+
+    @property
     def tls(self) -> ssl.SSLObject | None:
         """Its TLS session, if it has one."""
         return self.channel.connection.tls

@@ -47,6 +47,7 @@ async def serve(
     *,
     host: str = "127.0.0.1",
     port: int = 7000,
+    listen: net.Endpoints = (),
     sock: socket.socket | None = None,
     tls: ssl.SSLContext | None = None,
     raw: bool = False,
@@ -62,7 +63,8 @@ async def serve(
 
     Each connection gets a fresh run of `flow`, with its lines as records, and is sent what comes
     out as lines. With no flow, the server echoes. With `raw`, records are chunks of bytes. `host`
-    may be `unix:PATH` or `fd:N`. `processes` is how many clients are served at once, or "auto".
+    may be `unix:PATH` or `fd:N`. `listen` takes the values of `--listen`, in place of `host` and
+    `port`. `processes` is how many clients are served at once, or "auto".
 
     Entering raises `OSError` if the address cannot be used, and `SpecError` for a bad flow. A
     failure in a connection's pipeline is logged, and ends only that connection.
@@ -71,12 +73,14 @@ async def serve(
     with net.Listener(
         host,
         port,
+        listen=listen,
         sock=sock,
         tls=tls,
         handshake_timeout=min(idle_timeout or net.HANDSHAKE_TIMEOUT, net.HANDSHAKE_TIMEOUT),
         write_timeout=write_timeout,
         max_connections=max_connections,
         refusal=refusal,
+        not_tls=b"" if raw else b"error: this port speaks TLS\n",
     ) as listener:
         if flow is not None:
             await check(as_flow(flow))

@@ -3,7 +3,7 @@
 import click
 
 from pipeflow import net
-from pipeflow.cli.serving import Settings, run_server, server_options
+from pipeflow.cli.serving import Settings, option_once, run_server, server_options
 from pipeflow.extend import MAX_RECORD
 
 from ._server import IDLE_TIMEOUT, serve
@@ -13,7 +13,7 @@ _SECONDS = click.FloatRange(0, 1e9)
 
 @click.command("tcp")
 @server_options(port=7000)
-@click.option("--pipeline", metavar="SPEC", help="Or MODULE:NAME. Without it, the server echoes.")
+@option_once("--pipeline", metavar="SPEC", help="Or MODULE:NAME. Without it, the server echoes.")
 @click.option("--raw", is_flag=True, help="Records are chunks of bytes, not lines of text.")
 @click.option(
     "--max-line",
@@ -44,8 +44,7 @@ def command(
     """Give each TCP client a fresh run of a pipeline: its lines in, and records out as lines."""
     server = serve(
         None if pipeline is None else settings.flow(pipeline),
-        host=settings.host,
-        port=settings.port,
+        listen=settings.listen,
         tls=settings.tls,
         processes=settings.processes,
         max_connections=settings.max_connections,
