@@ -33,8 +33,8 @@ from ..bench.results import Curve
 from ..bench.search import Measured, Search
 from ..bench.servers import RelayTrials, script_of, time_server
 from ..errors import StageError, Stalled
+from ..workers.serving import allow_open_files
 from .loading import import_option, load_flow, specification_errors
-from .serving import allow_open_files
 
 MAX_WORKERS: Final = 64
 MAX_SIZE: Final = 1_000_000

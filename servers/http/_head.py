@@ -148,6 +148,12 @@ class CommonFields:
         fields = b"retry-after: 1\r\ncontent-length: 0\r\nconnection: close\r\n\r\n"
         return _STATUS_LINES[503] + self.undated + fields
 
+    def not_tls(self) -> bytes:
+        """The whole reply to plain HTTP on a port for HTTPS."""
+        body = b"Bad Request: this port speaks HTTPS, and the request was plain HTTP\n"
+        fields = b"content-type: text/plain\r\ncontent-length: %d\r\n" % len(body)
+        return _STATUS_LINES[400] + self.undated + fields + b"connection: close\r\n\r\n" + body
+
     def dated(self) -> bytes:
         """The fields with Date, which is rendered once a second."""
         now = time()

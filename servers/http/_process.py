@@ -14,6 +14,7 @@ from pipeflow import net
 from pipeflow.extend import Bell, Sink, builtin
 
 from ._messages import Request, Response
+from ._redirects import redirected
 from ._replies import as_response, deliver
 from ._shared import SharedState
 from .apps.asgi import AppCall, log_failure, scope_of
@@ -45,7 +46,9 @@ async def requests(
             await io.wait(shared.arrived)
             continue
         # It stays in the line until it has a process, so that the limit counts it.
-        if has_handlers:
+        if shared.https_port and redirected(waiting[0], shared.https_port):
+            pass
+        elif has_handlers:
             receipt = _Pending(_refuse_unanswered, waiting[0], waiting[0]._context)
             await io.output(waiting[0], receipt=receipt)
         else:

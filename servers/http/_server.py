@@ -23,6 +23,7 @@ from pipeflow.extend import Logger, open_tasks, server_pool, shown_in_dumps
 from pipeflow.stages import tcplisten
 
 from ._process import process, requests
+from ._redirects import https_port
 from ._settings import MAX_WAITING, Options, Settings
 from ._shared import Observer, SharedState
 from ._site import App
@@ -165,6 +166,7 @@ async def serve(
     app: App | None = None,
     host: str = "127.0.0.1",
     port: int = 8000,
+    listen: net.Endpoints = (),
     tls: ssl.SSLContext | None = None,
     processes: int | Literal["auto"] | None = None,
     max_connections: int = net.MAX_CONNECTIONS,
@@ -191,10 +193,21 @@ async def serve(
             required = shared.settings.lifespan == "on"
             shared.state = await stack.enter_async_context(lifespan(app, required))
         shared.tasks = await stack.enter_async_context(open_tasks())
-        busy = shared.common_fields.busy()
         listener = stack.enter_context(
-            net.Listener(host, port, tls=tls, max_connections=max_connections, refusal=busy)
+            net.Listener(
+                host,
+                port,
+                listen=listen,
+                tls=tls,
+                proxies=shared.settings.forwarded_allow_ips.replace(",", " ").split(),
+                redirects=True,
+                max_connections=max_connections,
+                refusal=shared.common_fields.busy(),
+                not_tls=shared.common_fields.not_tls(),
+            )
         )
+        if any(each.redirect for each in listener.endpoints):
+            shared.https_port = https_port(listener.endpoints)
         run = await stack.enter_async_context(
             (tcplisten(listener) | rest).start(plain=plain, show_records=False, on_timeout="log")
         )

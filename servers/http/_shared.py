@@ -48,6 +48,7 @@ class SharedState(Site):
         self.waiting: deque[Request] = deque()
         self.arrived = Bell()
         self.connections: dict[net.Connection, Stoppable] = {}
+        self.https_port: int | None = None  # if any endpoint redirects
         self.stopping = False
         self.keeps_alive = True
         self.served = 0

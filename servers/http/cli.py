@@ -67,16 +67,18 @@ def _check_what_is_published(host: str, **options: Any) -> None:
 
 @click.command()
 @click.argument("directory", metavar="[DIR]", required=False, type=_DIRECTORY)
-@click.option(
+@serving.option_once(
     "--app", metavar="MODULE:NAME", help="An ASGI app, for all that nothing else answers."
 )
 @click.option("--factory", is_flag=True, help="Call --app, with no arguments, to get the app.")
 @click.option("--wsgi", is_flag=True, help="--app is a WSGI app, such as Flask.")
 @_setting("--lifespan", click.Choice(get_args(LifespanMode)), "With on, an app must have one.")
-@click.option(
+@serving.option_once(
     "--pipeline", metavar="SPEC", help="Stages from requests to responses, or MODULE:NAME."
 )
-@click.option("--cgi", type=_DIRECTORY, metavar="DIR", help="Run the scripts here, at /cgi-bin/.")
+@serving.option_once(
+    "--cgi", type=_DIRECTORY, metavar="DIR", help="Run the scripts here, at /cgi-bin/."
+)
 @_setting("--cgi-timeout", _SOME_SECONDS, "Seconds of silence from a script.")
 @click.option("--dotfiles", is_flag=True, help="Serve files whose names begin with a dot.")
 @click.option("--listings", is_flag=True, help="List directories that have no index.html.")
@@ -150,8 +152,7 @@ def command(
             cgi=cgi,
             # A factory may use the event loop.
             app=None if app is None else _as_app(named, app, factory, wsgi, settings.processes),
-            host=settings.host,
-            port=settings.port,
+            listen=settings.listen,
             tls=settings.tls,
             processes=settings.processes,
             max_connections=settings.max_connections,

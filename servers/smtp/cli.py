@@ -95,8 +95,7 @@ def command(settings: Settings, to: str | None, **options: Any) -> None:
         flow, scratch = _sink(settings, options)
         server = serve(
             flow,
-            host=settings.host,
-            port=settings.port,
+            listen=settings.listen,
             authenticate=authenticate,
             domains=options["domain"],
             trust=options["trust"] or None,

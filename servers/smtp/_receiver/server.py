@@ -78,6 +78,7 @@ async def serve(
     *,
     host: str = "127.0.0.1",
     port: int = PORT,
+    listen: net.Endpoints = (),
     recipient: RecipientHook | None = None,
     authenticate: LoginHook | None = None,
     domains: Iterable[str] = (),
@@ -107,7 +108,8 @@ async def serve(
         domains: Where clients that are neither trusted nor logged in may send.
         trust: The networks whose clients may send anywhere, such as "172.16.0.0/12", in place of
             "loopback" and "unix". With "none" or an empty list, only a login allows that.
-        tls: Offer STARTTLS; or, with `implicit_tls`, speak nothing else.
+        listen: The values of `--listen`, in place of `host` and `port`.
+        tls: Offer STARTTLS; or, on a `tls` endpoint or with `implicit_tls`, speak nothing else.
         processes: Clients served at once, or "auto". By default the pool grows as needed.
         scratch: The directory for messages over 1 MiB while they are in the pipeline.
         alongside: Another pipeline, such as `relay_pipeline`, that starts and stops with this one.
@@ -130,10 +132,12 @@ async def serve(
     )
     settings = ReceiverSettings(policy, tls, recipient, authenticate, timeout, scratch, access_log)
     rest = _processes(flow, settings, processes, max_connections)
+    listen = net.Endpoint.parse_all(listen)
     with net.Listener(
         host,
         port,
-        tls=tls if implicit_tls else None,
+        listen=[replace(each, tls=True) for each in listen] if implicit_tls else listen,
+        tls=tls if implicit_tls or any(each.tls for each in listen) else None,
         max_connections=max_connections,
         refusal=f"421 {policy.hostname} Too many connections, try again later\r\n".encode(),
     ) as listener:
