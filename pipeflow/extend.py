@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from .backend.tasks import Event, Tasks, is_interruption, open_tasks
+from .children import ChildProcess
 from .compose.enclosing import shared, spawn, when_ended
 from .compose.forwarding import forward
 from .compose.helper import Helper, Nudge
@@ -24,6 +25,7 @@ from .graph.declaration import Declaration, Delay
 from .graph.graph import Graph, Node
 from .graph.steps import (
     Expand,
+    ExpandInParts,
     Fold,
     Map,
     Place,
@@ -61,6 +63,7 @@ __all__ = [
     "MAX_RECORD",
     "NO_HOLD",
     "Bell",
+    "ChildProcess",
     "Chunks",
     "Declaration",
     "Delay",
@@ -69,6 +72,7 @@ __all__ = [
     "Error",
     "Event",
     "Expand",
+    "ExpandInParts",
     "Flow",
     "Fold",
     "FramingError",
