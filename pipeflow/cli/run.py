@@ -21,7 +21,7 @@ from ..errors import SpecError, StageError, Stalled, Unfinished
 from ..flow import Flow
 from ..graph.graph import Node, Port
 from ..observe import dump_on_signal
-from ..stages.files.encoding import default_encoding, encoding_of
+from ..stages.files.encoding import Defaults, defaults, encoding_of
 from ..workers.forks import reset_signals_in_forks
 from .loading import flow_options, show_users_traceback, specification_errors
 
@@ -35,9 +35,11 @@ _CLEAN_UP_TIME: Final = 10  # seconds after SIGTERM, should a stage never let th
 Watcher = Callable[[Run], Coroutine[Any, Any, Any]]
 
 
-def _check_encoding(context: click.Context, option: click.Parameter, name: str) -> str:
+def _check_encoding(
+    context: click.Context, option: click.Parameter, name: str | None
+) -> str | None:
     try:
-        return encoding_of(name)
+        return name and encoding_of(name)
     except ValueError as error:
         raise click.BadParameter(str(error)) from None
 
@@ -51,7 +53,14 @@ def _check_encoding(context: click.Context, option: click.Parameter, name: str) 
     default="utf-8",
     callback=_check_encoding,
     metavar="NAME",
-    help="Of files, the console and commands' output.",
+    help="Of files, the console and programs. JSON is always written in UTF-8.",
+)
+@click.option("--input-encoding", callback=_check_encoding, metavar="NAME", help="Of what is read.")
+@click.option(
+    "--output-encoding", callback=_check_encoding, metavar="NAME", help="Of what is written."
+)
+@click.option(
+    "--keep-stray-bytes", is_flag=True, help="Pass on bytes that are not valid in the encoding."
 )
 @click.option(
     "--grace",
@@ -76,6 +85,9 @@ def run(
     plain: bool,
     backend: str,
     encoding: str,
+    input_encoding: str | None,
+    output_encoding: str | None,
+    keep_stray_bytes: bool,
     checkpoint: str | None,
     grace: float,
     progress: bool,
@@ -98,7 +110,9 @@ def run(
         from .progress import show_progress
 
         watchers.append(show_progress)
-    token = default_encoding.set(encoding)
+    token = defaults.set(
+        Defaults(input_encoding or encoding, output_encoding or encoding, keep_stray_bytes)
+    )
     reset_signals_in_forks()
     dump_on_signal(as_json=log_format == "json")
     try:
@@ -110,7 +124,7 @@ def run(
         else:
             execute(flow, PLAIN if plain else FAST, backend, watchers, grace)
     finally:
-        default_encoding.reset(token)
+        defaults.reset(token)
 
 
 def _resuming(flow: Flow[Any, Any], checkpoint: str) -> Flow[Any, Any]:

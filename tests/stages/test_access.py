@@ -102,3 +102,16 @@ async def test_appending_there_still_waits_for_a_plain_flock(file, awkward_place
             await anyio.sleep(0.05)
             assert file.read_text() == "b\na\n"
     assert file.read_text() == "b\na\nc\n"
+
+
+def test_a_crash_in_a_copy_in_place_could_leave_no_mixture(file, monkeypatch):
+    def write_and_look(descriptor, data):
+        os.write(descriptor, data)
+        seen.add(file.read_text())
+
+    seen = set()
+    monkeypatch.setattr(os, "fchmod", refusing(errno.EPERM))
+    monkeypatch.setattr("pipeflow.stages.files.replacement.BLOCK", 2)
+    monkeypatch.setattr("pipeflow.stages.files.replacement.write_all", write_and_look)
+    (pf.source("xy") | "> f").run_sync()
+    assert seen == {"b\na\n", "x\n", "x\ny\n"}

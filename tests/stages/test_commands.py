@@ -90,7 +90,7 @@ async def test_a_record_is_one_argument_whatever_is_in_it():
     ids=["running", "left behind", "deaf"],
 )
 async def test_descendants_end_with_the_stage(stage, script, monkeypatch):
-    monkeypatch.setattr("pipeflow.stages.files.children.TERMINATION_TIME", 0.05)
+    monkeypatch.setattr("pipeflow.stages.files.programs.TERMINATION_TIME", 0.05)
     [pid] = await (stage(["sh", "-c", script]) | "take 1").collect()
     while not is_gone(pid):  # SIGKILL has been sent, and takes a moment
         await anyio.sleep(0.005)
@@ -167,3 +167,49 @@ async def test_a_pool_takes_a_subroutine_or_a_pipeline():
     for operands in "0 reverse", "reverse", "2", "2 command sort", "2 < file", "2 > file":
         with pytest.raises(pf.SpecError):
             await pf.pipe(f"literal a| pool {operands}").run()
+
+
+async def test_the_record_is_put_in_within_words_too(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = ["-n.txt", "a {}.txt", "b.txt"]
+    for name in names:
+        Path(name).write_text(name)
+    assert await pf.pipe("glob *.txt | command cat {}").collect() == names
+    await pf.pipe("glob *.txt | pool 2 command mv {} {}.bak").run()
+    assert {p.name: p.read_text() for p in tmp_path.iterdir()} == {f"{n}.bak": n for n in names}
+
+
+async def test_the_parts_of_a_name_are_those_of_gnu_parallel():
+    flow = pf.source(["d.x/a.b.c", "e", 7]) | "command echo {.} {/} {//} {/.} {{}}"
+    assert await flow.collect() == ["d.x/a.b a.b.c d.x a.b {}", "e e . e {}", "7 7 . 7 {}"]
+    with pytest.raises(pf.SpecError, match="stands for nothing"):
+        await pf.pipe("literal a| command mv {} {#}.txt").run()
+
+
+async def test_a_record_is_never_an_option_or_a_part_of_a_script(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for record, words, reason in [
+        ("--version", "cat {}", "for an option"),
+        ("-n", "echo {}.txt", "for an option"),
+        ("a; touch ran", "sh -c 'echo {}'", "part of a script"),
+        ("$(touch ran)", "env bash -ec 'echo \"{}\"'", "part of a script"),
+    ]:
+        with pytest.raises(pf.StageError, match=reason):
+            await (pf.source([record]) | f"command {words}").run()
+    assert os.listdir() == []
+    for record, words, printed in [
+        ("-n", "printf -- %s {}", "-n"),
+        ("-n", "printf %s {raw}", "-n"),
+        ("-n", "echo x{}", "x-n"),
+        ("-5", "printf %s {}", "-5"),
+        ("é/a.txt", "sh -c 'echo {}'", "é/a.txt"),
+        ("a; b", "sh -c 'echo \"$1\"' sh {}", "a; b"),
+    ]:
+        assert await (pf.source([record]) | f"command {words}").collect() == [printed]
+
+
+@pytest.mark.parametrize("plain", [False, True])
+async def test_a_records_command_is_ended_when_its_reader_has(plain):
+    [pid] = await (pf.source([IDLE]) | command() | "take 1").collect(plain=plain)
+    assert is_gone(pid)
+    assert await pf.pipe("literal 99999| command seq {} | take last").collect() == ["99999"]

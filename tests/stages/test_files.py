@@ -5,6 +5,8 @@ import io
 import os
 import stat
 import sys
+import threading
+import time
 import tracemalloc
 
 import anyio
@@ -68,10 +70,10 @@ def test_lines_do_not_depend_on_where_the_blocks_end(blocks):
     assert found == [line.removesuffix("\r") for line in whole] + [last] * bool(last)
 
 
-async def test_stray_bytes_and_control_characters_pass_unchanged(folder):
+async def test_stray_bytes_and_control_characters_can_pass_unchanged(folder):
     data = b"\xff\xfe caf\xe9\n50%\r100%\x0c\x00\xe2\x80\xa8x\n"
     (folder / "in").write_bytes(data)
-    await pf.pipe("< in | > out | >> log").run()
+    await (stages.read_file("in", keep_stray_bytes=True) | "> out | >> log").run()
     assert (folder / "out").read_bytes() == (folder / "log").read_bytes() == data
 
 
@@ -377,3 +379,15 @@ async def test_bytes_are_copied_exactly(folder):
     (folder / "in").write_bytes(data)
     await pf.pipe("readbytes in | writebytes out").run()
     assert (folder / "out").read_bytes() == data
+
+
+async def test_getfiles_leaves_the_event_loop_while_files_are_slow(folder, monkeypatch):
+    def slow_file(name):
+        threads.append(threading.current_thread())
+        time.sleep(0.002)
+        return b"a"
+
+    threads = []
+    monkeypatch.setattr("pipeflow.stages.files.several.small_file", slow_file)
+    assert await (pf.source("fgh") | "getfiles").collect() == list("aaa")
+    assert threading.current_thread() not in threads

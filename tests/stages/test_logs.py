@@ -13,8 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pipeflow as pf
+from pipeflow.stages.files.encoding import Decoding
 from pipeflow.stages.files.lines import CrlfLine, LineDecoder
 
+UTF8 = Decoding("utf-8", "strict")
 LIBRARIES = pytest.mark.parametrize(
     ("name", "library"), [("f.gz", gzip), ("f.bz2", bz2), ("F.XZ", lzma)], ids=["gz", "bz2", "xz"]
 )
@@ -78,7 +80,7 @@ def test_memory_does_not_grow_with_what_a_file_unpacks_to():
 @given(st.lists(st.text("a\r\n", max_size=5)))
 def test_line_ends_do_not_depend_on_where_the_blocks_end(blocks):
     blocks = ['"', *blocks]
-    decoder, text = LineDecoder("utf-8", marks_crlf=True), "".join(blocks)
+    decoder, text = LineDecoder(UTF8, "f", marks_crlf=True), "".join(blocks)
     found = [line for block in blocks for line in decoder.feed(block.encode())] + decoder.finish()
     *whole, last = text.split("\n" if "\n" in text else "\r")
     assert found == [line.removesuffix("\r") for line in whole] + [last] * bool(last)
@@ -88,7 +90,7 @@ def test_line_ends_do_not_depend_on_where_the_blocks_end(blocks):
 
 def test_a_long_file_of_cr_lines_is_not_kept_whole(monkeypatch):
     monkeypatch.setattr("pipeflow.stages.files.lines.MAX_FIRST_LINE", 4)
-    decoder = LineDecoder("utf-8")
+    decoder = LineDecoder(UTF8, "f")
     assert [decoder.feed(b) for b in (b"a\r", b"b\rc\r", b"\nd\r")] == [[], ["a", "b", "c"], ["d"]]
 
 

@@ -5,9 +5,11 @@ import os
 import shlex
 import shutil
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Sequence
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, nullcontext, suppress
+from contextlib import aclosing, asynccontextmanager, nullcontext, suppress
 from subprocess import CalledProcessError
 from typing import Any, Final
+
+import anyio
 
 from ...errors import EndOfFile, SpecError
 from ...extend import (
@@ -27,15 +29,17 @@ from ...extend import (
 )
 from ...graph.declaration import Call
 from ..streams.routing import connector
-from .children import Child, started
-from .encoding import ERRORS, encoding_of
+from .arguments import Template
+from .encoding import KEEP_STRAY_BYTES, Decoding, decoding_of, encoding_at
 from .lines import LineDecoder
+from .programs import Program
 from .reading import BLOCK, lines_of
 from .writing import as_lines
 
 Command = str | Sequence[str | os.PathLike[str]]
 
-_RECORD: Final = "{}"
+# Seconds. Most commands for a record end by then, and their output needs no stage of its own.
+_BRIEF: Final = 0.02
 # As a shell reports them.
 _CANNOT_RUN, _NOT_FOUND = 126, 127
 
@@ -48,6 +52,10 @@ def _arguments(command: Command) -> list[str]:
     return [*map(os.fsdecode, command)]
 
 
+def _as_argument(record: Any) -> str:
+    return str(record) if type(record) in (int, float) else os.fsdecode(record)
+
+
 @builtin(
     "COMMAND",
     outputs=2,
@@ -56,12 +64,15 @@ def _arguments(command: Command) -> list[str]:
     operands=lambda s: {"first": s.rest()},
     traffic=Traffic("each", originates=True),
 )
-def command(first: Command = (), *, encoding: str | None = None) -> Placed[Command, str]:
+def command(
+    first: Command = (), *, encoding: str | None = None, keep_stray_bytes: bool = False
+) -> Placed[Command, str]:
     """Run commands, and write the lines that they print.
 
     First in a pipeline, it runs its operand. Elsewhere it runs the operand for each record, with
-    the record in place of each word that is `{}`. With no operand, each record is a whole command.
-    To give records to one program as its input, use `through`.
+    the record in place of each `{}`, even within a word. `{.}` is the record less its extension,
+    `{/}` its base name, `{//}` its folder, and `{/.}` its base name less its extension. With no
+    operand, each record is a whole command. To give records to one program, use `through`.
 
     There is no shell: text is split into words, with quotes as a shell has them, and nothing is
     expanded. From Python a command may be a list of arguments. A command has no input and no
@@ -77,13 +88,11 @@ def command(first: Command = (), *, encoding: str | None = None) -> Placed[Comma
         literal two  blanks| command echo said: {}
         => said: two  blanks
     """
-    words, codec = _arguments(first), encoding_of(encoding)
-
-    def for_record(record: Any) -> list[str]:
-        return [os.fsdecode(record) if w == _RECORD else w for w in words] or _arguments(record)
+    words, decoding = _arguments(first), decoding_of(encoding, keep_stray_bytes)
 
     def choose(place: Place) -> Work[Command, str]:
-        if words and not place.first and _RECORD not in words:
+        template = Template(words) if words and not place.first else None
+        if template and not template.takes_record:
             raise SpecError(
                 f'"command {words[0]}" has no use for its input. To give the records to that '
                 'program, say "through"; to run it for each record, write {} where the record '
@@ -91,12 +100,16 @@ def command(first: Command = (), *, encoding: str | None = None) -> Placed[Comma
             )
 
         async def run(io: IO[Command, str]) -> None:
-            runner = _Runner(io, codec)
+            # Found once, the program need not be looked for along the whole path each time.
+            found = shutil.which(words[0]) if template and template.has_fixed_program else None
+            runner = _Runner(io, decoding, found)
             with suppress(EndOfFile):
                 if place.first:
-                    await runner.run(words)
+                    await runner.run(words, wait=0)
                 async for record in io:
-                    await runner.run(for_record(record))
+                    await runner.run(
+                        template.arguments(_as_argument(record)) if template else _arguments(record)
+                    )
             if runner.failure is not None:
                 raise runner.failure
 
@@ -111,27 +124,33 @@ def _response(blocks: AsyncGenerator[list[str], None]) -> Source[str]:
 
 
 class _Runner:
-    def __init__(self, io: IO[Any, str], encoding: str) -> None:
+    def __init__(self, io: IO[Any, str], decoding: Decoding, executable: str | None) -> None:
         self.failure: Exception | None = None
         self._io = io
-        self._encoding = encoding
+        self._decoding = decoding
+        self._executable = executable
         self._has_readers = io.connected(0) or io.connected(1)
 
-    async def run(self, arguments: list[str]) -> None:
+    async def run(self, arguments: list[str], wait: float = _BRIEF) -> None:
+        """`wait`: seconds for which its output is gathered before any is passed on."""
         io = self._io
         if not arguments:
             return
         self._check_wanted()
         failure: Exception
-        async with AsyncExitStack() as stack:
-            try:
-                child = await stack.enter_async_context(started(arguments, has_input=False))
-            except OSError as error:
-                code = _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_RUN
-                failure = error
-            else:
-                code = await self._respond(child)
-                failure = CalledProcessError(code, arguments[0])
+        await io.breathe()  # so that a run that has been cancelled starts nothing more
+        try:
+            program = Program(arguments, has_input=False, executable=self._executable)
+        except OSError as error:
+            code = _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_RUN
+            failure = error
+        else:
+            async with program:
+                if io.connected(0):
+                    await self._pass_on(program, _decoder(self._decoding, arguments), wait)
+                await self._discard_rest(program)
+                code = await program.wait()
+            failure = CalledProcessError(code, arguments[0])
         if io.streams > 1:
             with suppress(EndOfFile):
                 await io.output(str(code), 1)
@@ -145,28 +164,42 @@ class _Runner:
         if self._has_readers and not (self._io.connected(0) or self._io.connected(1)):
             raise EndOfFile("every output has been severed")
 
-    async def _respond(self, child: Child) -> int:
-        """Pass on what the command prints, and return its code."""
-        complete = False
+    async def _pass_on(self, program: Program, decoder: LineDecoder, wait: float) -> None:
+        gathered = b""
+        with anyio.move_on_after(wait):
+            async with aclosing(program.output()) as blocks:
+                async for block in blocks:
+                    if len(gathered := gathered + block) >= BLOCK:
+                        break
+        if program.has_printed_all:
+            with suppress(EndOfFile):
+                for line in decoder.feed(gathered, is_last=True):
+                    await self._io.output(line)
+                decoder.check()
+            return
 
         async def output() -> AsyncGenerator[bytes, None]:
-            nonlocal complete
-            async with aclosing(child.output()) as blocks:
+            if gathered:
+                yield gathered
+            async with aclosing(program.output()) as blocks:
                 async for block in blocks:
                     yield block
-            complete = True
 
-        if self._io.connected(0):
-            # As a stage of its own, which ends at once if its reader does, however idle the pipe.
-            lines = named(_response(lines_of(output(), LineDecoder(self._encoding))), "command")
-            await self._io.callpipe(lines | connector())
-        if not complete:
+        # As a stage of its own, which ends at once if its reader does, however idle the pipe.
+        lines = named(_response(lines_of(output(), decoder)), "command")
+        await self._io.callpipe(lines | connector())
+
+    async def _discard_rest(self, program: Program) -> None:
+        if not program.has_printed_all:
             if self._io.stopping and self._io.connected(0):
                 raise EndOfFile("the run was stopped")
             self._check_wanted()
-            async for _ in output():
+            async for _ in program.output():
                 pass
-        return await child.wait()
+
+
+def _decoder(decoding: Decoding, arguments: list[str]) -> LineDecoder:
+    return LineDecoder(decoding, f'the output of "{arguments[0]}"')
 
 
 @builtin("through", gives=(str,), discards_output=True, in_specs=False)
@@ -182,7 +215,9 @@ def _program_output() -> Source[str]:
     second_half=Call(_program_output.declaration),  # type: ignore[attr-defined]
     operands=lambda scanner: {"program": scanner.rest()},
 )
-def through(program: Command, *, encoding: str | None = None) -> Placed[Any, str]:
+def through(
+    program: Command, *, encoding: str | None = None, keep_stray_bytes: bool = False
+) -> Placed[Any, str]:
     """Give the records to one program as lines of input, and write the lines that it prints.
 
     It is started and ended as `command` does that, with no shell. A return code other than 0 fails
@@ -196,35 +231,36 @@ def through(program: Command, *, encoding: str | None = None) -> Placed[Any, str
         => FIG
         => LIME
     """
-    arguments, codec = _arguments(program), encoding_of(encoding)
+    arguments, decoding = _arguments(program), decoding_of(encoding, keep_stray_bytes)
     if not arguments:
         raise ValueError("the name of a program is missing")
 
     def choose(place: Place) -> Work[Any, str]:
         if not shutil.which(arguments[0]):
             raise SpecError(f'through: there is no program "{arguments[0]}" that can be run')
-        return _Program(arguments, codec).sink()
+        # A filter answers in the encoding that it is given.
+        return _Filter(arguments, decoding._replace(encoding=encoding_at(place, encoding))).sink()
 
     return Placed(choose)
 
 
-class _Program:
+class _Filter:
     """One run of the program of `through`.
 
     The stage's first half is a sink that feeds it, and passes this object on as its only record.
     The second half is a source that starts the program, reads it and ends it.
     """
 
-    _child: Child
+    _program: Program
     _writer: WriteBehind[bytes]
     _sink_io: IO[Any, Any]
     _source_io: IO[Any, str]
 
-    def __init__(self, arguments: list[str], encoding: str) -> None:
+    def __init__(self, arguments: list[str], decoding: Decoding) -> None:
         self._arguments = arguments
-        self._encoding = encoding
-        self._render = as_lines(encoding)
-        self._encode = codecs.getincrementalencoder(encoding)(ERRORS).encode
+        self._decoding = decoding
+        self._render = as_lines(decoding.encoding)
+        self._encode = codecs.getincrementalencoder(decoding.encoding)(KEEP_STRAY_BYTES).encode
         self._records: list[Any] = []
         self._has_ended = False
 
@@ -246,7 +282,7 @@ class _Program:
         if io.input_cut:
             self._source_io.mark_cut()
         await self._writer.finish()
-        self._child.close_input()
+        self._program.close_input()
 
     def _settle(self) -> Awaitable[None] | None:
         if self._has_ended:
@@ -263,24 +299,24 @@ class _Program:
             self._writer.add(data, len(data), NO_HOLD)
 
     async def _write(self, blocks: list[bytes], holds: list[Hold]) -> None:
-        await self._child.write(b"".join(blocks))
+        await self._program.write(b"".join(blocks))
 
     async def lines(self, io: IO[Any, str]) -> AsyncGenerator[list[str], None]:
         self._source_io = io
         try:
-            async with started(self._arguments, has_input=True) as self._child:
+            async with Program(self._arguments, has_input=True) as self._program:
                 io.consume()
-                decoder = LineDecoder(self._encoding)
-                async with aclosing(lines_of(self._child.output(), decoder)) as blocks:
+                decoder = _decoder(self._decoding, self._arguments)
+                async with aclosing(lines_of(self._program.output(), decoder)) as blocks:
                     async for lines in blocks:
                         yield lines
-                if code := await self._child.wait():
+                if code := await self._program.wait():
                     raise CalledProcessError(code, self._arguments[0])
         finally:
             self._has_ended = True
 
 
-async def _read_program(io: IO[_Program, str]) -> AsyncGenerator[list[str], None]:
+async def _read_program(io: IO[_Filter, str]) -> AsyncGenerator[list[str], None]:
     async with aclosing((await io.peek()).lines(io)) as blocks:
         async for lines in blocks:
             yield lines

@@ -1,6 +1,5 @@
 """gzip, bzip2 and xz, chosen by a file's suffix. No I/O."""
 
-import os
 import re
 from collections.abc import Iterator
 from importlib import import_module
@@ -10,14 +9,10 @@ _GZIP: Final = 31  # zlib's largest window, with gzip's header and check sum
 _MAX_XZ_MEMORY: Final = 1 << 28
 # A decompressor copies all the input that it has left, and a log may have many short members.
 _PIECE: Final = 1 << 15
-_SIGNATURES: Final = {
-    "gzip": rb"\x1f\x8b\x08",
-    "bzip2": rb"BZh[1-9]1AY&SY",
-    "xz": rb"\xfd7zXZ\x00",
-    "zstd": rb"\x28\xb5\x2f\xfd",
-    "lz4": rb"\x04\x22\x4d\x18",
-    "zip": rb"PK\x03\x04",
-}
+_SIGNATURE: Final = re.compile(
+    rb"(?P<gzip>\x1f\x8b\x08)|(?P<bzip2>BZh[1-9]1AY&SY)|(?P<xz>\xfd7zXZ\x00)"
+    rb"|(?P<zstd>\x28\xb5\x2f\xfd)|(?P<lz4>\x04\x22\x4d\x18)|(?P<zip>PK\x03\x04)"
+)
 
 
 class Format(NamedTuple):
@@ -49,17 +44,16 @@ _FORMATS: Final = {
 
 
 def format_of(path: str) -> Format | None:
-    return _FORMATS.get(os.path.splitext(path)[1].lower())
+    return _FORMATS.get(path[path.rfind(".") :].lower())
 
 
 def refuse_compressed(start: bytes) -> None:
     """Raise `ValueError` if what was to be text starts as compressed data does."""
-    for name, signature in _SIGNATURES.items():
-        if re.match(signature, start):
-            raise ValueError(
-                f"this is {name} data, not text: unpack it first. Only a file whose name ends in "
-                f"{', '.join(_FORMATS)} is unpacked as it is read"
-            )
+    if match := _SIGNATURE.match(start):
+        raise ValueError(
+            f"is {match.lastgroup} data, not text: unpack it first. Only a file whose name ends in "
+            f"{', '.join(_FORMATS)} is unpacked as it is read"
+        )
 
 
 class Unpacker:

@@ -1,20 +1,38 @@
-"""The encoding of files, of the console and of commands' output."""
+"""The encoding of files, of the console and of programs' input and output."""
 
 import codecs
 from contextvars import ContextVar
-from typing import Final
+from typing import Final, NamedTuple
 
-# So that a stray byte is read as a character that is written as that byte again.
-ERRORS: Final = "surrogateescape"
-_UTF16_LINE_ENDS: Final = {codecs.BOM_UTF16_LE: b"\n\0", codecs.BOM_UTF16_BE: b"\0\n"}
+from ...extend import Place
+from ..neighbours import upstream
 
-# For stages that name none. `pipeflow run --encoding` sets it.
-default_encoding: ContextVar[str] = ContextVar("pipeflow.encoding", default="utf-8")
+# A stray byte is kept as a character that is written as that byte again.
+KEEP_STRAY_BYTES: Final = "surrogateescape"
 
 
-def encoding_of(name: str | None) -> str:
-    """The usual name of the encoding `name`, or of the default. Raises `ValueError`."""
-    name = name or default_encoding.get()
+class Defaults(NamedTuple):
+    """For stages that name no encoding. The options of `pipeflow run` set them."""
+
+    reading: str = "utf-8"
+    writing: str = "utf-8"
+    keep_stray_bytes: bool = False
+
+
+defaults: ContextVar[Defaults] = ContextVar("pipeflow.encodings", default=Defaults())  # noqa: B039
+
+
+class Decoding(NamedTuple):
+    encoding: str
+    errors: str
+
+
+class JsonText:
+    """A stage declares that it gives this if its records are JSON, which is always UTF-8."""
+
+
+def encoding_of(name: str) -> str:
+    """The usual name of the encoding `name`. Raises `ValueError`."""
     try:
         "a".encode(name)
     except LookupError:
@@ -22,11 +40,35 @@ def encoding_of(name: str | None) -> str:
     return codecs.lookup(name).name
 
 
-def refuse_utf16(start: bytes) -> None:
-    """Raise `ValueError` if what was to be UTF-8 starts as UTF-16 does.
+def decoding_of(name: str | None, keep_stray_bytes: bool) -> Decoding:
+    """How a stage that was given these arguments reads."""
+    usual = defaults.get()
+    errors = KEEP_STRAY_BYTES if keep_stray_bytes or usual.keep_stray_bytes else "strict"
+    return Decoding(encoding_of(name or usual.reading), errors)
 
-    The mark alone may be two stray bytes, so a character or a line end of UTF-16 must follow it.
+
+def encoding_at(place: Place, name: str | None) -> str:
+    """The encoding in which a stage writes, if it was given the argument `name`."""
+    if name is None and defaults.get().writing != "utf-8":
+        for node in upstream(place):
+            gives = node.call.declaration.gives
+            if JsonText in gives:
+                return "utf-8"
+            if node.call.declaration.takes:  # a parser or a formatter, which made other text of it
+                break
+    return encoding_of(name or defaults.get().writing)
+
+
+def refuse_utf16(start: bytes) -> None:
+    """Raise `ValueError` if the first line of what was to be UTF-8 ends as one of UTF-16 does.
+
+    Its English text would be valid as UTF-8, with a NUL beside every letter.
     """
-    line_end = _UTF16_LINE_ENDS.get(start[:2])
-    if line_end and (0 in start[:4] or line_end in start):
-        raise ValueError("the text is UTF-16, not UTF-8: give the encoding (--encoding utf-16)")
+    end = start.find(b"\n")
+    is_marked = start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    pair = start[end & ~1 :][:2] if end >= 0 else b""
+    if (pair in (b"\n\0", b"\0\n") and (is_marked or 0 in start[: end & ~1])) or (
+        is_marked and 0 in start[:4]
+    ):
+        name = "utf-16" if is_marked else "utf-16-be" if end & 1 else "utf-16-le"
+        raise ValueError(f"is UTF-16, not UTF-8: give its encoding (--input-encoding {name})")

@@ -15,8 +15,8 @@ from anyio import to_thread
 
 from ...disk import sync_directory, sync_file
 from ...extend import IO
-from .compression import Format, Unpacker, refuse_compressed
-from .encoding import refuse_utf16
+from .compression import Format, Unpacker
+from .lines import refuse_other_data
 from .reading import BLOCK
 from .targets import NEW_FILE, Encoder, write_all
 from .writing import Target
@@ -104,9 +104,8 @@ class Extension(Target):
             # A byte order mark comes only at the start.
             mark, line_end = encoder.encode(""), encoder.encode("\n")
             start, end = self._ends(file, status) if file.readable() else (b"", b"")
-            refuse_compressed(start)
+            refuse_other_data(start, self._encoding, f'"{self._path}"')
             if self._encoding == "utf-8":
-                refuse_utf16(start)
                 mark = codecs.BOM_UTF8
             if start.removeprefix(mark) and not end.endswith(line_end):
                 text = "\n" + text

@@ -27,6 +27,7 @@ async def followed_lines(
                 await anyio.sleep(POLL_SECONDS)
             else:
                 yield lines
+                log._decoder.check()
 
 
 class _Log:

@@ -36,7 +36,7 @@ from ..python.functions import map as map_stage
 from ..streams.routing import connector
 from ..streams.subroutines import check
 from ..text.two_outputs import Outputs, as_stage, replaced_by
-from .encoding import ERRORS
+from .encoding import KEEP_STRAY_BYTES, JsonText
 from .lines import CrlfLine, FirstLine
 from .parsing import SEPARATORS, BadRow, CsvParser, Header, OnBad, json_parser
 
@@ -137,7 +137,7 @@ def _json_writer(default: Callable[[Any], Any] | None) -> Callable[[Any], str]:
     return write
 
 
-@builtin("TOJSON", gives=(str,), operands=lambda scanner: {})
+@builtin("TOJSON", gives=(str, JsonText), operands=lambda scanner: {})
 def to_json(*, default: Callable[[Any], Any] | None = None) -> Map[Any, str]:
     """Write each record as one line of JSON.
 
@@ -169,7 +169,7 @@ def _as_text(value: object) -> str:
         return ""
     if isinstance(value, bool | dict | list | tuple):
         return _nested_json(value)
-    return value.decode(errors=ERRORS) if isinstance(value, bytes) else str(value)
+    return value.decode(errors=KEEP_STRAY_BYTES) if isinstance(value, bytes) else str(value)
 
 
 def _csv_operands(scanner: Scanner) -> dict[str, Any]:

@@ -3,9 +3,9 @@
 import codecs
 from typing import Final
 
-from ...framing import Lines
+from ...framing import FramingError, Lines
 from .compression import refuse_compressed
-from .encoding import ERRORS, refuse_utf16
+from .encoding import Decoding, refuse_utf16
 
 # Characters. If there is a CR but no LF among the first so many, lines end in CR.
 MAX_FIRST_LINE: Final = 1 << 22
@@ -27,32 +27,76 @@ class CrlfLine(str):
     __slots__ = ()
 
 
-class LineDecoder:
-    """Decodes bytes, drops a byte order mark, and cuts the text at its line ends."""
+def refuse_other_data(start: bytes, encoding: str, source: str) -> None:
+    """Raise `ValueError` if `source`, which starts so, cannot be text in this encoding."""
+    try:
+        refuse_compressed(start)
+        if encoding == "utf-8" and 0 in start:
+            refuse_utf16(start)
+    except ValueError as error:
+        raise ValueError(f"{source} {error}") from None
 
-    def __init__(self, encoding: str, *, marks_crlf: bool = False) -> None:
-        self._decode = codecs.getincrementaldecoder(encoding)(ERRORS).decode
-        self._encoding = encoding
+
+class LineDecoder:
+    """Decodes bytes, drops a byte order mark, and cuts the text at its line ends.
+
+    `source` is what an error calls the bytes' origin. The lines before a fault are given first, so
+    call `check` once they have been passed on.
+    """
+
+    def __init__(self, decoding: Decoding, source: str, *, marks_crlf: bool = False) -> None:
+        self._decoder = codecs.getincrementaldecoder(decoding.encoding)(decoding.errors)
+        self._encoding = decoding.encoding
+        self._source = source
         self._marks_crlf = marks_crlf
         self._lines = Lines("\r\n")
+        self._count = 0
+        self._fault: ValueError | None = None
         self._is_new = self._may_have_mark = True
         self._opening: list[str] | None = []  # the text so far, until its line ends are known
         self._opening_size = 0
         self._ends_in_cr = self._after_cr = self._has_quotes = False
 
-    def feed(self, data: bytes) -> list[str]:
+    def feed(self, data: bytes, *, is_last: bool = False) -> list[str]:
         """The lines that `data` completes. Raises `ValueError` for what is not text."""
+        self.check()
         if self._is_new:
             self._is_new = False
-            refuse_compressed(data)
-            if self._encoding == "utf-8":
-                refuse_utf16(data)
-        return self._cut(self._decode(data), is_last=False)
+            refuse_other_data(data, self._encoding, self._source)
+        state = self._decoder.getstate()
+        try:
+            lines = self._cut(self._decoder.decode(data, is_last), is_last)
+            if is_last:
+                lines += self._lines.finish()
+        except UnicodeDecodeError as error:
+            self._decoder.setstate(state)
+            good = data[: max(0, len(data) - len(error.object) + error.start)]
+            lines = self._cut(self._decoder.decode(good), True)
+            self._fault = self._undecodable(error, self._count + len(lines) + 1)
+        except FramingError as error:
+            raise ValueError(f"{self._source}: {error}") from None
+        self._count += len(lines)
+        return lines
 
     def finish(self) -> list[str]:
-        return self._cut(self._decode(b"", True), is_last=True) + self._lines.finish()
+        """The last line, if it had no line end."""
+        lines = self.feed(b"", is_last=True)
+        self.check()
+        return lines
 
-    def _cut(self, text: str, *, is_last: bool) -> list[str]:
+    def check(self) -> None:
+        if self._fault is not None:
+            raise self._fault
+
+    def _undecodable(self, error: UnicodeDecodeError, line: int) -> ValueError:
+        return ValueError(
+            f"line {line} of {self._source} is not {self._encoding} text: it has the byte "
+            f"0x{error.object[error.start]:02X}. Give its encoding with --encoding or "
+            "--input-encoding (Excel's plain CSV is often cp1252), or pass such bytes on with "
+            "--keep-stray-bytes. From Python, these are encoding= and keep_stray_bytes="
+        )
+
+    def _cut(self, text: str, is_last: bool) -> list[str]:
         if self._may_have_mark and text:
             text, self._may_have_mark = text.removeprefix("\ufeff"), False
         if self._opening is not None:
@@ -61,16 +105,18 @@ class LineDecoder:
             if not (is_last or "\n" in text or self._opening_size >= MAX_FIRST_LINE):
                 return []
             text, self._opening = "".join(self._opening), None
-            first, has_lf, _ = text[:MAX_FIRST_LINE].partition("\n")
-            self._ends_in_cr = not has_lf and "\r" in first.removesuffix("\r" * (not is_last))
+            if text.find("\n", 0, MAX_FIRST_LINE) < 0:
+                first = text[:MAX_FIRST_LINE]
+                self._ends_in_cr = "\r" in (first if is_last else first.removesuffix("\r"))
         if not text:
             return []
         after_cr, self._after_cr = self._after_cr, text.endswith("\r")
         self._has_quotes = self._has_quotes or (self._marks_crlf and '"' in text)
         if self._ends_in_cr:
-            text = text.removeprefix("\n" * after_cr).replace("\r\n", "\n").replace("\r", "\n")
+            text = text.removeprefix("\n") if after_cr else text
+            text = text.replace("\r\n", "\n").replace("\r", "\n")
         elif self._has_quotes and (after_cr or "\r" in text):
-            lines, text = self._lines.feed(text), "\r" * after_cr + text
+            lines, text = self._lines.feed(text), f"\r{text}" if after_cr else text
             if text.count("\r\n") == len(lines):
                 return list(map(CrlfLine, lines))
             return [

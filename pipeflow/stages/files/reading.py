@@ -15,7 +15,7 @@ import anyio
 from anyio import to_thread
 
 from .compression import Unpacker, format_of
-from .encoding import ERRORS
+from .encoding import KEEP_STRAY_BYTES, Decoding
 from .lines import LineDecoder
 
 # A trip to a thread costs as much as a few thousand lines; much more would not stay in the cache.
@@ -31,6 +31,19 @@ async def file_blocks(path: str) -> AsyncGenerator[bytes, None]:
         async with aclosing(blocks_of(file, size or inf)) as blocks:
             async for block in blocks:
                 yield block
+
+
+def small_file(path: str) -> bytes | None:
+    """All of a regular file of at most one block, or None for any other file. This blocks."""
+    status = os.stat(path)  # before it is opened, which a FIFO's writer would notice
+    if not stat.S_ISREG(status.st_mode) or status.st_size >= BLOCK:
+        return None
+    descriptor = open_without_waiting(path, os.O_RDONLY)
+    try:
+        data = os.read(descriptor, status.st_size + 1)
+    finally:
+        os.close(descriptor)
+    return data if len(data) == status.st_size else None
 
 
 def open_without_waiting(path: str, flags: int) -> int:
@@ -104,14 +117,19 @@ async def lines_of(
     async with aclosing(blocks):
         async for block in blocks:
             yield decoder.feed(block)
+            decoder.check()
     yield decoder.finish()
 
 
-def standard_input_lines(encoding: str, *, marks_crlf: bool) -> AsyncGenerator[list[str], None]:
+def standard_input_lines(
+    decoding: Decoding, *, marks_crlf: bool
+) -> AsyncGenerator[list[str], None]:
     buffer = getattr(sys.stdin, "buffer", None)
     if isinstance(buffer, BufferedReader):
-        return lines_of(blocks_of(buffer, inf), LineDecoder(encoding, marks_crlf=marks_crlf))
-    return lines_of(_replaced_standard_input(), LineDecoder("utf-8", marks_crlf=marks_crlf))
+        blocks = blocks_of(buffer, inf)
+    else:
+        blocks, decoding = _replaced_standard_input(), decoding._replace(encoding="utf-8")
+    return lines_of(blocks, LineDecoder(decoding, "standard input", marks_crlf=marks_crlf))
 
 
 async def _replaced_standard_input() -> AsyncGenerator[bytes, None]:
@@ -119,4 +137,4 @@ async def _replaced_standard_input() -> AsyncGenerator[bytes, None]:
     while sys.stdin and (
         line := await to_thread.run_sync(sys.stdin.readline, abandon_on_cancel=True)
     ):
-        yield line.encode("utf-8", ERRORS)
+        yield line.encode("utf-8", KEEP_STRAY_BYTES)

@@ -140,7 +140,9 @@ def _copy(source: Path, target: Path) -> None:
     # Linux may refuse O_CREAT on another user's file in a sticky directory.
     flags = os.O_WRONLY if target.exists() else os.O_WRONLY | os.O_CREAT | os.O_EXCL
     with FileIO(source) as old, FileIO(os.open(target, flags, 0o600), "w") as new:
+        # Emptied first: a crash is to leave a part of one content, never a mixture of the two.
+        new.truncate(0)
+        sync_file(new.fileno())
         while block := old.read(BLOCK):
             write_all(new.fileno(), block)
-        new.truncate()
         sync_file(new.fileno())

@@ -3,23 +3,25 @@
 import errno
 import os
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing, suppress
+from contextlib import aclosing, nullcontext, suppress
 from functools import partial
 from typing import Any, TypeVar
 
 from anyio import to_thread
 
 from ...errors import SpecError
-from ...extend import IO, Place, Placed, Scanner, Source, Work, builtin
+from ...extend import IO, ExpandInParts, Place, Placed, Scanner, Source, Work, builtin
 from ...spec.strings import require_string
 from ..neighbours import next_takes
 from .compression import Format, format_of
-from .encoding import encoding_of
+from .encoding import Decoding, decoding_of, encoding_at, encoding_of
 from .extension import Extension
 from .following import followed_lines
+from .globbing import matching_files
 from .lines import CrlfLine, FirstLine, LineDecoder
 from .reading import file_blocks, file_lines, standard_input_lines
 from .replacement import Replacement
+from .several import FileReader
 from .targets import Stream, is_stream, standard_output
 from .writing import Target, as_lines, writing
 
@@ -33,7 +35,9 @@ def _console_operands(scanner: Scanner) -> dict[str, Any]:
 
 
 @builtin("CONSole", "TERMinal", effects=True, operands=_console_operands)
-def console(*, eof: str | None = None, encoding: str | None = None) -> Placed[Any, Any]:
+def console(
+    *, eof: str | None = None, encoding: str | None = None, keep_stray_bytes: bool = False
+) -> Placed[Any, Any]:
     """First in a pipeline, read lines from standard input. Elsewhere, print records and pass them.
 
     Reading goes on to the end of the input, or to a line that equals the EOF string. An empty line
@@ -46,10 +50,10 @@ def console(*, eof: str | None = None, encoding: str | None = None) -> Placed[An
         literal fig| console
         => fig
     """
-    codec = encoding_of(encoding)
+    decoding = decoding_of(encoding, keep_stray_bytes)
 
     def read(place: Place, io: IO[Any, Any]) -> AsyncGenerator[list[str], None]:
-        blocks = standard_input_lines(codec, marks_crlf=next_takes(place, CrlfLine))
+        blocks = standard_input_lines(decoding, marks_crlf=next_takes(place, CrlfLine))
         return blocks if eof is None else _up_to(eof, blocks)
 
     def choose(place: Place) -> Work[Any, Any]:
@@ -57,6 +61,7 @@ def console(*, eof: str | None = None, encoding: str | None = None) -> Placed[An
             return Source(partial(read, place), asynchronous=True, blocks=True)
         if eof is not None:
             raise SpecError("console: EOF is for reading, so this console must be first")
+        codec = encoding_at(place, encoding)
         return writing(place, "console", lambda: standard_output(codec), as_lines(codec))
 
     return Placed(choose)
@@ -105,8 +110,8 @@ def _check_access(name: str, doing: str, *needs: tuple[str, int]) -> None:
         raise SpecError(f'cannot {doing} "{name}": {error.strerror}') from error
 
 
-def _decoder(place: Place, encoding: str) -> LineDecoder:
-    return LineDecoder(encoding, marks_crlf=next_takes(place, CrlfLine))
+def _decoder(place: Place, decoding: Decoding, name: str) -> LineDecoder:
+    return LineDecoder(decoding, f'"{name}"', marks_crlf=next_takes(place, CrlfLine))
 
 
 def _reading(
@@ -120,10 +125,16 @@ def _reading(
 
 
 def _writing(
-    stage: str, name: str, kind: type[Replacement | Extension], encoding: str | None
+    stage: str,
+    name: str,
+    kind: type[Replacement | Extension],
+    encoding: str | None,
+    *,
+    is_text: bool = True,
 ) -> Placed[Any, Any]:
-    """Without an `encoding`, records are bytes, which Latin-1 carries as text unchanged."""
-    render = as_lines(encoding) if encoding else lambda data: b"".join(data).decode("latin-1")
+    """Unless `is_text`, records are bytes, which Latin-1 carries as text unchanged."""
+    if encoding is not None:
+        encoding_of(encoding)
 
     def choose(place: Place) -> Work[Any, Any]:
         if place.first:
@@ -133,19 +144,23 @@ def _writing(
         if chosen is Replacement or not needs:
             needs.append((os.path.dirname(os.path.realpath(name)), os.W_OK | os.X_OK))
         _check_access(name, "write", *needs)
-        target = partial(chosen, name, encoding or "latin-1", format_of(name) if encoding else None)
+        codec = encoding_at(place, encoding)
+        target = partial(chosen, name, codec, format_of(name) if is_text else None)
+        render = as_lines(codec) if is_text else lambda data: b"".join(data).decode(codec)
         return writing(place, f"{stage} {name}", target, render)
 
     return Placed(choose)
 
 
 @builtin("<", inputs=0, gives=(str, CrlfLine), operands=_path_operand)
-def read_file(path: FilePath, *, encoding: str | None = None) -> Placed[Any, str]:
+def read_file(
+    path: FilePath, *, encoding: str | None = None, keep_stray_bytes: bool = False
+) -> Placed[Any, str]:
     """Read a file, and write a record for each line.
 
     A missing file is an error before anything runs. The kind of line end, a byte order mark and a
-    missing final newline make no difference, and a byte that is not valid in the encoding passes
-    unchanged. A file whose name ends in .gz, .bz2 or .xz is decompressed.
+    missing final newline make no difference. A byte that is not valid in the encoding fails the
+    stage, unless stray bytes are kept. A file whose name ends in .gz, .bz2 or .xz is decompressed.
 
     Syntax:
         < file
@@ -154,8 +169,10 @@ def read_file(path: FilePath, *, encoding: str | None = None) -> Placed[Any, str
         literal fig| > fruit.txt | hole | append < fruit.txt
         => fig
     """
-    name, codec = _name_of(path), encoding_of(encoding)
-    return _reading(name, lambda place: file_lines(name, _decoder(place, codec)), many=True)
+    name, decoding = _name_of(path), decoding_of(encoding, keep_stray_bytes)
+    return _reading(
+        name, lambda place: file_lines(name, _decoder(place, decoding, name)), many=True
+    )
 
 
 @builtin(">", effects=True, keeps_receipts=True, operands=_path_operand)
@@ -172,7 +189,7 @@ def write_file(path: FilePath, *, encoding: str | None = None) -> Placed[T, T]:
         literal fig lime| split | > fruit.txt | count lines
         => 2
     """
-    return _writing(">", _name_of(path), Replacement, encoding_of(encoding))
+    return _writing(">", _name_of(path), Replacement, encoding)
 
 
 @builtin(">>", effects=True, operands=_path_operand)
@@ -190,11 +207,13 @@ def append_file(path: FilePath, *, encoding: str | None = None) -> Placed[T, T]:
         => fig
         => fig
     """
-    return _writing(">>", _name_of(path), Extension, encoding_of(encoding))
+    return _writing(">>", _name_of(path), Extension, encoding)
 
 
-@builtin("GETfiles", stepped=False, gives=(str, CrlfLine, FirstLine), operands=lambda scanner: {})
-def getfiles(*, encoding: str | None = None) -> Placed[FilePath, str]:
+@builtin("GETfiles", gives=(str, CrlfLine, FirstLine), operands=lambda scanner: {})
+def getfiles(
+    *, encoding: str | None = None, keep_stray_bytes: bool = False
+) -> Placed[FilePath, str]:
     """Take a file name from each record, and write the lines of that file, as `<` does.
 
     Blank records are passed over. A missing file fails the stage. If `fromcsv` comes next, it reads
@@ -204,26 +223,15 @@ def getfiles(*, encoding: str | None = None) -> Placed[FilePath, str]:
         literal fig| > fruit.txt | hole | append literal fruit.txt| getfiles
         => fig
     """
-    codec = encoding_of(encoding)
+    decoding = decoding_of(encoding, keep_stray_bytes)
 
-    async def run(place: Place, io: IO[FilePath, str]) -> None:
-        async for record in io:
-            name = os.fspath(record)
-            if isinstance(record, str) and name != name.strip() and not os.path.lexists(name):
-                name = name.strip()
-            if not name:
-                continue
-            marks_first = next_takes(place, FirstLine)
-            async with aclosing(file_lines(name, _decoder(place, codec))) as blocks:
-                async for lines in blocks:
-                    if lines and marks_first:
-                        first = FirstLine(lines[0])
-                        first.file, first.line = name, lines[0]
-                        lines[0], marks_first = first, False
-                    for line in lines:
-                        await io.output(line)
+    def choose(place: Place) -> Work[FilePath, str]:
+        crlf, first = next_takes(place, CrlfLine), next_takes(place, FirstLine)
+        return ExpandInParts(
+            lambda io: nullcontext(FileReader(io, decoding, marks_crlf=crlf, marks_first=first))
+        )
 
-    return Placed(lambda place: partial(run, place))
+    return Placed(choose)
 
 
 def _glob_operands(scanner: Scanner) -> dict[str, Any]:
@@ -235,9 +243,10 @@ def _glob_operands(scanner: Scanner) -> dict[str, Any]:
 def glob(pattern: FilePath, *, can_be_missing: bool = False) -> Source[str]:
     """Write the names of the files that match a pattern, in order.
 
-    `*`, `?` and `[abc]` match as in a shell, and `**` matches any depth of folders. Folders are
-    left out, and so is a name that begins with a dot unless the pattern has that dot. If nothing
-    matches, the stage fails, unless CANBEMISSING is given.
+    `*`, `?`, `[abc]`, `[^abc]` and `{a,b}` match as in bash. `**` matches any depth of folders, but
+    follows no link. Folders are left out, and so is a name that begins with a dot unless the
+    pattern has that dot. A folder that may not be read fails the stage. So does a pattern that
+    matches nothing, unless CANBEMISSING is given.
 
     Syntax:
         GLOB [CANBEMISSING] pattern
@@ -250,9 +259,7 @@ def glob(pattern: FilePath, *, can_be_missing: bool = False) -> Source[str]:
     wanted = _name_of(pattern)
 
     def matches() -> list[str]:
-        from glob import iglob
-
-        names = sorted({name for name in iglob(wanted, recursive=True) if not os.path.isdir(name)})
+        names = matching_files(wanted)
         if not (names or can_be_missing):
             raise FileNotFoundError(f'no file matches "{wanted}"; CANBEMISSING allows that')
         return names
@@ -276,6 +283,7 @@ def follow(
     from_end: bool = False,
     can_be_missing: bool = False,
     encoding: str | None = None,
+    keep_stray_bytes: bool = False,
 ) -> Placed[Any, str]:
     """Write the lines of a log, and then each line that is added to it, until the run is stopped.
 
@@ -290,7 +298,8 @@ def follow(
         literal fig| > app.log | hole | append follow app.log | take 1
         => fig
     """
-    name, codec = _name_of(path), encoding_of(encoding)
+    name, decoding = _name_of(path), decoding_of(encoding, keep_stray_bytes)
+    codec = decoding.encoding
     if format_of(name):
         raise ValueError("a compressed file cannot be followed: read it with <")
     if from_end and "\n".encode(codec.removesuffix("-sig")) != b"\n":
@@ -301,7 +310,7 @@ def follow(
             raise SpecError(f'cannot follow "{name}", which is not a regular file')
         if os.path.exists(name) or not can_be_missing:
             _check_access(name, "follow", (name, os.R_OK))
-        lines = partial(followed_lines, name, partial(_decoder, place, codec), from_end)
+        lines = partial(followed_lines, name, partial(_decoder, place, decoding, name), from_end)
         return Source(lines, asynchronous=True, blocks=True)
 
     return Placed(choose)
@@ -335,4 +344,4 @@ def write_bytes(path: FilePath) -> Placed[bytes, bytes]:
         literal f i g| split | encode | writebytes fruit.txt | hole | append < fruit.txt
         => fig
     """
-    return _writing("writebytes", _name_of(path), Replacement, None)
+    return _writing("writebytes", _name_of(path), Replacement, "latin-1", is_text=False)

@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 
 from ...extend import IO
 from .compression import Format
-from .encoding import ERRORS
+from .encoding import KEEP_STRAY_BYTES
 from .writing import Target
 
 NEW_FILE = 0o666  # less the umask
@@ -43,7 +43,7 @@ class _StandardOutput(Target):
     def __init__(self, stream: TextIO | None, encoding: str) -> None:
         super().__init__()
         self._stream = stream
-        self._encode = codecs.getincrementalencoder(encoding)(ERRORS).encode
+        self._encode = codecs.getincrementalencoder(encoding)(KEEP_STRAY_BYTES).encode
         self._descriptor: int | None = None
         if isinstance(stream, TextIOWrapper):
             with suppress(UnsupportedOperation):
@@ -81,7 +81,7 @@ class Encoder:
     """Makes text into the bytes of one file, or of one member of a compressed file."""
 
     def __init__(self, encoding: str, format: Format | None) -> None:
-        self.encode = codecs.getincrementalencoder(encoding)(ERRORS).encode
+        self.encode = codecs.getincrementalencoder(encoding)(KEEP_STRAY_BYTES).encode
         self._compressor: Any = format and format.compressor()
 
     def pack(self, text: str, *, is_last: bool) -> bytes:

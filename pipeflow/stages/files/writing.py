@@ -17,7 +17,7 @@ from anyio import to_thread
 
 from ...errors import EndOfFile
 from ...extend import IO, NO_HOLD, Helper, Hold, Place, Sink, Work, WriteBehind
-from .encoding import ERRORS
+from .encoding import KEEP_STRAY_BYTES
 
 MAX_BACKLOG: Final = 1 << 20  # characters; past it the stage waits
 SALVAGE_TIME: Final = 1.0  # seconds in which a failed run may still write its backlog
@@ -70,7 +70,7 @@ def as_lines(encoding: str) -> Callable[[list[Any]], str]:
 
     def line(record: object) -> str:
         is_binary = isinstance(record, bytes | bytearray | memoryview)
-        return str(record, encoding, ERRORS) if is_binary else str(record)  # type: ignore[call-overload]
+        return str(record, encoding, KEEP_STRAY_BYTES) if is_binary else str(record)  # type: ignore[call-overload]
 
     def render(records: list[Any]) -> str:
         try:

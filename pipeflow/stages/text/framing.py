@@ -5,7 +5,7 @@ from typing import Any, Final
 from ...extend import Delay, Map, Regroup, Scanner, builtin, inline
 from ...framing import Lines, Prefixed
 from ...spec.strings import check_number
-from ..files.encoding import ERRORS, encoding_of
+from ..files.encoding import KEEP_STRAY_BYTES, decoding_of, defaults, encoding_of
 
 MAX_FRAME: Final = 1 << 24
 
@@ -85,20 +85,28 @@ def encode(encoding: str | None = None) -> Map[str, bytes]:
         literal é| encode latin-1
         => b'\\xe9'
     """
-    codec = encoding_of(encoding)
-    return Map(inline("{record}.encode({codec}, {errors})", codec=codec, errors=ERRORS))
+    codec = encoding_of(encoding or defaults.get().writing)
+    return Map(inline("{record}.encode({codec}, {errors})", codec=codec, errors=KEEP_STRAY_BYTES))
 
 
-@builtin("DECODE")
-def decode(encoding: str | None = None) -> Map[bytes, str]:
-    """Turn each record of bytes into text, by default from UTF-8. `encode` gives a stray byte back.
+def _decode_operands(scanner: Scanner) -> dict[str, Any]:
+    keeps = bool(scanner.keyword("KEEPSTRAYBYTES"))
+    return {"keep_stray_bytes": keeps, "encoding": scanner.word() or None}
+
+
+@builtin("DECODE", operands=_decode_operands)
+def decode(encoding: str | None = None, *, keep_stray_bytes: bool = False) -> Map[bytes, str]:
+    """Turn each record of bytes into text, by default from UTF-8.
+
+    A byte that is not valid in the encoding fails the stage. With KEEPSTRAYBYTES it is kept, and
+    `encode` gives it back.
 
     Syntax:
-        DECODE [encoding]
+        DECODE [KEEPSTRAYBYTES] [encoding]
 
     Example:
         literal é| encode | decode latin-1
         => Ã©
     """
-    codec = encoding_of(encoding)
-    return Map(inline("{record}.decode({codec}, {errors})", codec=codec, errors=ERRORS))
+    codec, errors = decoding_of(encoding, keep_stray_bytes)
+    return Map(inline("{record}.decode({codec}, {errors})", codec=codec, errors=errors))
