@@ -46,6 +46,11 @@ class Window:
         self._open.add(receipt)
         return receipt
 
+    async def room(self) -> None:
+        """Wait until `receipt` would not have to, for a source that takes no record before then."""
+        while len(self._open) >= self._size:
+            await self._wait()
+
     async def drain(self) -> None:
         """Wait until every receipt has settled. Sever the outputs first, so that batches flush."""
         while self._open:
