@@ -34,10 +34,20 @@ def source(
     *,
     executor: Literal["thread"] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
+    ack: Callable[[B], object] | None = None,
+    nack: Callable[[B, BaseException], object] | None = None,
+    keep_alive: Callable[[B], object] | None = None,
+    keep_alive_every: float | None = None,
+    window: int | None = None,
 ) -> Flow[Any, B]:
     """Write each item of an iterable or an async iterable. A generator is closed afterwards.
 
     With `executor="thread"`, an iterator that blocks, such as a cursor, is read in a thread.
+
+    For a broker's messages, give `ack(message)`, which is called when one is finished, and
+    `nack(message, error)`, for one that has failed. Each gets one of the two before the run ends.
+    Meanwhile `keep_alive(message)` is called every second, or `keep_alive_every` seconds. All may
+    be plain or async. At most `window` messages, by default 1,000, are unsettled at a time.
 
     `checkpoint` names a file that keeps the count of the leading records that are finished, so
     that a new run skips them. The source must then give the same records in each run.
@@ -45,6 +55,11 @@ def source(
     if not isinstance(records, AsyncIterable | Iterable) and not hasattr(records, "__getitem__"):
         hint = '; give it the records of "async with flow.open()"' * isinstance(records, Flow)
         raise TypeError(f"source needs an iterable or an async iterable, not {records!r}{hint}")
+    callbacks = ack, nack, keep_alive, keep_alive_every, window
+    if any(each is not None for each in callbacks):
+        from ...compose.delivery.callbacks import Callbacks, acknowledged_source
+
+        return acknowledged_source(records, Callbacks(*callbacks), executor, checkpoint)
     if executor is None:
         flow = _source(records)
     else:

@@ -1,0 +1,44 @@
+"""What an acknowledging source must know of the stages after it, and of their failures."""
+
+from ...errors import SpecError, StageError
+from ...graph.declaration import DISCARD
+from ...graph.graph import Node, Port
+from ...graph.steps import Expand, Map, Select, Sink
+
+
+def require_reader(source: Node, what: str) -> None:
+    reader = source.outputs[0]
+    if reader is None or (isinstance(reader, Port) and reader.node.call is DISCARD):
+        raise SpecError(f"nothing reads the {what}; to throw them away, add the stage hole")
+
+
+def keeps_everything(source: Node) -> bool:
+    """Whether a later stage finishes no record before it has had them all."""
+    reached = [source]
+    for node in reached:
+        reached += {end.node for end in node.outputs if isinstance(end, Port)}.difference(reached)
+    return any(node.keeps_receipts for node in reached[1:])
+
+
+def finishes_before_consuming(source: Node) -> bool:
+    """Whether only plain steps follow `source`.
+
+    They cannot keep a record, or ask for its receipt. So there "consumed" means "finished", and
+    costs half as much to learn.
+    """
+    end = source.outputs[0]
+    while isinstance(end, Port) and len(end.node.outputs) == 1:
+        work = end.node.work()
+        if isinstance(work, Sink):
+            return not (work.holds or work.settle or work.around)
+        if not isinstance(work, Map | Select | Expand):
+            break
+        end = end.node.outputs[0]
+    return False
+
+
+def cause_of(error: BaseException) -> BaseException:
+    """What the stage's own code raised."""
+    while isinstance(error, StageError) and error.__cause__ is not None:
+        error = error.__cause__
+    return error
