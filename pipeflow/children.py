@@ -11,7 +11,9 @@ from typing import Any, Final
 
 import anyio
 
-_FIRST_PAUSE: Final = 0.0005  # seconds
+# Seconds of grace once the program has exited. In a container with no init, the dead stay members.
+_FOR_DESCENDANTS: Final = 1.0
+_FIRST_PAUSE: Final = 0.0005
 _LONGEST_PAUSE: Final = 0.02
 
 
@@ -79,7 +81,8 @@ class ChildProcess:
         is_left = signal_group(process.pid, signal.SIGTERM if grace else 0)
         while is_left and time.monotonic() < deadline:
             yield next(pauses)
-            process.poll()  # Until it is reaped, it counts as a member.
+            if process.poll() is not None:  # Until it is reaped, it counts as a member.
+                deadline = min(deadline, time.monotonic() + _FOR_DESCENDANTS)
             is_left = signal_group(process.pid, 0)
         if is_left:
             self.kill()

@@ -9,15 +9,17 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, Final
 
+from ..children import ChildProcess
 from ..compose.pool.sizing import CHECKING, FIRST_SIZE
 from .effort import Effort, effort_of
 from .plan import AUTO, BenchError, Trial
 
 VARIABLE: Final = "_PIPEFLOW_TRIAL"
 START_TIMEOUT: Final = 120.0
+STOP_TIMEOUT: Final = 10.0
 _KEPT: Final = ("PIPEFLOW_LOCK_TABLE",)
 
 
@@ -95,23 +97,18 @@ def child(arguments: Sequence[object], trial: Trial, cwd: str | None = None) -> 
     env.pop("WEB_CONCURRENCY", None)
     lifeline, held = os.pipe()
     try:
-        process = subprocess.Popen(
+        started = ChildProcess(
             [sys.executable, "-P", *map(str, arguments)],
             env=env | {VARIABLE: trial.to_json()},
             cwd=cwd,
             stdin=lifeline,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
-            start_new_session=True,
         )
         try:
-            yield Child(process)
+            yield Child(started.process)
         finally:
-            process.terminate()
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(10)
-            process.kill()
-            process.wait()
+            started.end_sync(STOP_TIMEOUT)
     finally:
         os.close(lifeline)
         os.close(held)

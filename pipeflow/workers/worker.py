@@ -13,7 +13,6 @@ import os
 import re
 import signal
 import socket
-import subprocess
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -27,6 +26,7 @@ from typing import Any
 import anyio
 
 from .. import net
+from ..children import ChildProcess
 
 ORPHAN_GRACE = 1.0
 
@@ -66,7 +66,8 @@ class Worker:
             listening = [(asdict(each), [s.fileno() for s in socks]) for each, socks in sockets]
             fds += [fd for _, shared in listening for fd in shared]
             try:
-                self.process = subprocess.Popen(
+                # Ctrl-C and a hang-up are for the supervisor, which passes on what they mean.
+                self._child = ChildProcess(
                     command.arguments,
                     cwd=command.directory,
                     env={
@@ -75,12 +76,11 @@ class Worker:
                         _SOCKETS: json.dumps(listening),
                     },
                     pass_fds=[fd for fd in fds if fd >= 0],
-                    # Ctrl-C and a hang-up are for the supervisor, which passes on what they mean.
-                    start_new_session=True,
                 )
             except OSError:
                 self.line.close()
                 raise
+        self.process = self._child.process
         self.line.setblocking(False)
         self.number = number
         self.fields = {"worker": number, "pid": self.process.pid}
@@ -132,8 +132,7 @@ class Worker:
     def kill(self) -> None:
         """End it at once, with the programs that it has started."""
         if self.process.returncode is None:
-            with suppress(OSError):  # macOS refuses for a group that has only dead members.
-                os.killpg(self.process.pid, signal.SIGKILL)
+            self._child.kill()
 
 
 class SupervisorLine:

@@ -15,6 +15,7 @@ from multiprocessing.connection import Connection, wait
 from time import monotonic, sleep
 from typing import Any, Final
 
+from ...children import signal_group
 from .executors import Outcome, plain_result, with_resource
 from .pickling import pickled
 from .resources import exception_info
@@ -61,8 +62,7 @@ class Child:
             self._killed = True
             assert self._process.pid is not None
             self._process.kill()  # first, as it may not have made its group yet
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+            signal_group(self._process.pid, signal.SIGKILL)
 
     def close(self, reason: BaseException | None) -> None:
         """Have the child leave its resource's block, and end. Raises what that raised."""
@@ -140,7 +140,7 @@ def _end_with_parent() -> None:
 
     def watch() -> None:
         wait([sentinel])
-        os.killpg(0, signal.SIGKILL)
+        signal_group(os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=watch, daemon=True).start()
 

@@ -1,7 +1,6 @@
 """CGI scripts (RFC 3875)."""
 
 import os
-import signal
 import subprocess
 from collections.abc import AsyncIterator
 from contextlib import ExitStack
@@ -11,9 +10,8 @@ from importlib.metadata import version
 from urllib.parse import quote
 
 import anyio
-import anyio.abc
 
-from pipeflow.extend import Logger
+from pipeflow.extend import ChildProcess, Logger
 
 from .._files import NOT_THERE, Tree
 from .._messages import Request, Response, refusal, system_path
@@ -159,31 +157,27 @@ class _Script:
             body = None if request._upload is None else request._upload.spill()
             if body is not None:
                 body.seek(0)
-            process = await anyio.open_process(
+            child = ChildProcess(
                 [self._path],
                 stdin=body.fileno() if body else subprocess.DEVNULL,
                 stdout=script_output,
-                stderr=None,
                 cwd=os.path.dirname(self._path),
                 env=self._environment,
-                start_new_session=True,
             )
         finally:
             os.close(script_output)
         try:
-            await self._attend(request, process, output)
+            await self._attend(request, child, output)
         finally:
-            _kill_group(process)
-            with anyio.CancelScope(shield=True):
-                await process.aclose()
+            await child.end()
 
-    async def _attend(self, request: Request, process: anyio.abc.Process, output: int) -> None:
+    async def _attend(self, request: Request, child: ChildProcess, output: int) -> None:
         failure: Exception | None = None
         async with anyio.create_task_group() as group:
-            group.start_soon(_end_group_with_script, process)
+            group.start_soon(_end_group_with_script, child)
             group.start_soon(self._end_after_reply, request, group.cancel_scope)
             try:
-                await self._relay(process, output)
+                await self._relay(child, output)
             except (TimeoutError, BadOutput) as error:
                 failure = error  # raised below, where no exception group will wrap it
             group.cancel_scope.cancel()
@@ -206,7 +200,7 @@ class _Script:
             await anyio.sleep(self._timeout)  # it may have work to finish
         scope.cancel()
 
-    async def _relay(self, process: anyio.abc.Process, output: int) -> None:
+    async def _relay(self, child: ChildProcess, output: int) -> None:
         printed = b""
         with anyio.fail_after(self._timeout):
             while (parts := split_output(printed)) is None:
@@ -229,11 +223,11 @@ class _Script:
                     break
         # Output ends a moment before the script does; one that was killed left it incomplete.
         with anyio.move_on_after(_STRAGGLERS):
-            await process.wait()
-        self._ended_well = (process.returncode or 0) >= 0
+            await child.wait()
+        self._ended_well = (child.process.returncode or 0) >= 0
         self._pieces.close()
         with anyio.fail_after(self._timeout):
-            if status := await process.wait():
+            if status := await child.wait():
                 log.warning("a script failed", script=self._path, status=status)
 
     async def _body(self) -> AsyncIterator[bytes]:
@@ -252,17 +246,10 @@ async def _read(descriptor: int) -> bytes:
     return os.read(descriptor, _PIPE_SIZE)
 
 
-async def _end_group_with_script(process: anyio.abc.Process) -> None:
-    await process.wait()
+async def _end_group_with_script(child: ChildProcess) -> None:
+    await child.wait()
     await anyio.sleep(_STRAGGLERS)
-    _kill_group(process)
-
-
-def _kill_group(process: anyio.abc.Process) -> None:
-    try:
-        os.killpg(process.pid, signal.SIGKILL)
-    except (ProcessLookupError, PermissionError):
-        pass
+    child.kill()
 
 
 def _why(path: str, error: OSError) -> str:
