@@ -172,3 +172,13 @@ class FileBody:
                 data = await self.read(part.start, min(len(part), PIECE))
                 part = part[len(data) :]
                 yield data
+
+
+def whole_file(path: str) -> FileBody:
+    """Raises OSError if it cannot be opened, or is not a regular file."""
+    descriptor = os.open(path, _FLAGS & ~os.O_NOFOLLOW)
+    status = os.fstat(descriptor)
+    file = FileBody(descriptor, [range(status.st_size)])
+    if not stat.S_ISREG(status.st_mode):
+        raise OSError(f"{path} is not a regular file")
+    return file

@@ -1,19 +1,27 @@
 """The head of a reply. Every header that the server sends is checked here."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from email.utils import formatdate
 from functools import lru_cache
 from http import HTTPStatus
 from time import time
 from typing import Any
 
+Fields = Sequence[tuple[bytes, bytes]]
+
 TOKEN = re.compile(rb"[\w!#$%&'*+.^`|~-]+")
 CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 _STATUS_LINES = {n: b"HTTP/1.1 %d %b\r\n" % (n, _PHRASES.get(n, b"")) for n in range(100, 600)}
-_NOTABLE = frozenset({b"connection", b"content-length", b"date", b"transfer-encoding"})
-_NAMES: dict[bytes, tuple[bytes, bytes | None]] = {}
+_STATUS_FIELDS = {n: (b":status", b"%d" % n) for n in _STATUS_LINES}
+_SET_BY_SERVER = frozenset({b"connection", b"content-length", b"date", b"transfer-encoding"})
+# These are about one HTTP/1.1 connection (RFC 9113 section 8.2.2).
+_NOT_IN_HTTP2 = frozenset(
+    {b"connection", b"keep-alive", b"proxy-connection", b"te", b"transfer-encoding", b"upgrade"}
+)
+_NOTABLE = _SET_BY_SERVER | _NOT_IN_HTTP2
+_NAMES: dict[bytes, bytes] = {}
 _MAX_NAMES = 1024
 
 
@@ -23,7 +31,10 @@ class Head:
     It is `ordinary` if it has a body, and leaves Date and Connection to the server.
     """
 
-    __slots__ = ("block", "bodiless", "closes", "dated", "length", "ordinary", "status")
+    __slots__ = (
+        "_block", "_is_for_any_version", "bodiless", "closes", "dated", "fields", "length",
+        "ordinary", "status",
+    )  # fmt: skip
 
     def __init__(self, status: int, *fields: tuple[bytes, bytes], upgrade: bool = False) -> None:
         if not (200 <= status <= 599 or upgrade):
@@ -32,43 +43,77 @@ class Head:
         self.length: int | None = None
         self.closes = self.dated = False
         self.bodiless = bodiless = status in (101, 204, 205, 304)
-        lines = [_STATUS_LINES[status]]
+        self._block, self._is_for_any_version = b"", True
+        self.fields: list[tuple[bytes, bytes]] = []
+        kept = self.fields
         # The values are checked together, and not remembered: many are never sent twice.
         values = b""
         for name, value in fields:
             try:
                 values += value
-                start, notable = _NAMES.get(name) or _learn_name(name)
+                if (notable := _NAMES.get(name)) is None:
+                    notable = _learn_name(name)
             except TypeError:
                 raise TypeError(
                     f"the header {name!r} must have bytes for its name and value"
                 ) from None
-            if notable is None:
-                lines += start, value.strip(), b"\r\n"
+            if notable:
+                self._note(name, notable, value.strip())
             else:
-                for each in self._note(notable, value.strip()):
-                    lines += start, each, b"\r\n"
+                kept.append((name, value.strip()))
         if CONTROL.search(values):
             name = next(name for name, value in fields if CONTROL.search(value))
             raise ValueError(f"the value of the header {name!r} holds a control character")
         if status == 205:  # unlike the other bodiless replies, it is not taken to be empty
-            lines.append(b"content-length: 0\r\n")
-        self.block = b"".join(lines)
+            kept.append((b"content-length", b"0"))
         self.ordinary = not (bodiless or self.closes or self.dated)
 
-    def _note(self, name: bytes, value: bytes) -> list[bytes]:
-        """Take in what a field says about framing. Returns the values to send for it."""
-        if name == b"content-length":
+    def _note(self, name: bytes, lowered: bytes, value: bytes) -> None:
+        """Take in what a field says about framing, and keep what is to be sent of it."""
+        if lowered == b"content-length":
             repeated = self.length is not None
             if not value.isdigit() or (repeated and self.length != int(value)):
                 raise ValueError(f"Content-Length {value!r} is invalid or contradicts another")
             self.length = int(value)
-            return [] if repeated or self.status in (101, 204, 205) else [value]
-        if name == b"connection" and b"close" in map(bytes.strip, value.lower().split(b",")):
-            self.closes = True
-            return _other_options(value)
-        self.dated |= name == b"date"
-        return [] if name == b"transfer-encoding" else [value]
+            if not (repeated or self.status in (101, 204, 205)):
+                self.fields.append((name, value))
+        elif lowered == b"date":
+            self.dated = True
+            self.fields.append((name, value))
+        elif lowered != b"transfer-encoding":
+            self._is_for_any_version = False
+            values = [value]
+            if lowered == b"connection" and b"close" in map(bytes.strip, value.lower().split(b",")):
+                self.closes, values = True, _other_options(value)
+            self.fields += [(name, each) for each in values]
+
+    def for_http1(self) -> bytes:
+        """The status line and the fields."""
+        if not self._block:
+            self._block = _STATUS_LINES[self.status] + rendered(self.fields)
+        return self._block
+
+    def for_http2(self, common: Fields) -> list[tuple[bytes, bytes]]:
+        fields = self.fields if self._is_for_any_version else _for_http2(self.fields)
+        return [_STATUS_FIELDS[self.status], *fields, *common]
+
+    def without_length(self) -> "Head":
+        fields = [field for field in self.fields if field[0].lower() != b"content-length"]
+        return Head(self.status, *fields)
+
+
+def rendered(fields: Fields) -> bytes:
+    return b"\r\n".join(map(b": ".join, fields)) + b"\r\n" if fields else b""
+
+
+def _for_http2(fields: Fields) -> list[tuple[bytes, bytes]]:
+    return [field for field in fields if field[0].lower() not in _NOT_IN_HTTP2]
+
+
+def checked_trailers(fields: Iterable[Any]) -> Fields:
+    """Raises as `Head` does. Fields that could change the framing are left out."""
+    kept = Head(200, *map(frozen_pair, fields)).fields
+    return [field for field in kept if field[0].lower() not in _NOTABLE]
 
 
 def _other_options(connection: bytes) -> list[bytes]:
@@ -77,13 +122,13 @@ def _other_options(connection: bytes) -> list[bytes]:
     return [option for option in options if option.lower() not in (b"", b"close", b"keep-alive")]
 
 
-def _learn_name(name: bytes) -> tuple[bytes, bytes | None]:
-    """How its line starts; and itself in lower case, if the server has a say in that field."""
+def _learn_name(name: bytes) -> bytes:
+    """The name in lower case, if the server has a say in that field; or else nothing."""
     if not TOKEN.fullmatch(name):
         raise ValueError(f"{name!r} is not a valid header name")
     if len(_NAMES) >= _MAX_NAMES:
         _NAMES.clear()
-    _NAMES[name] = known = name + b": ", name.lower() if name.lower() in _NOTABLE else None
+    _NAMES[name] = known = name.lower() if name.lower() in _NOTABLE else b""
     return known
 
 
@@ -114,14 +159,14 @@ def _frozen(part: object) -> object:
 
 
 def head_from_text(status: int, headers: Mapping[str, Any]) -> Head:
-    try:
-        return _known_text_head(status, *headers.items())
-    except TypeError:
-        return _known_text_head.__wrapped__(status, *headers.items())
+    # Only text is sure to be sent as any equal value would be: 1 equals True, and objects change.
+    for value in headers.values():
+        if type(value) is not str:
+            return _text_head(status, *headers.items())
+    return _known_text_head(status, *headers.items())
 
 
-@lru_cache(256)
-def _known_text_head(status: int, *headers: tuple[str, object]) -> Head:
+def _text_head(status: int, *headers: tuple[str, object]) -> Head:
     # A stage that sets "Content-Type" means to replace "content-type".
     latest = {name.lower(): values for name, values in headers}
     fields = [
@@ -132,16 +177,20 @@ def _known_text_head(status: int, *headers: tuple[str, object]) -> Head:
     return Head(status, *fields)
 
 
+_known_text_head = lru_cache(256)(_text_head)
+
+
 class CommonFields:
     """What the server adds to every reply. Raises ValueError for `headers` that it cannot add."""
 
     def __init__(self, headers: Iterable[tuple[str, str]]) -> None:
         fields = [(name.lower().encode(), value.encode("latin-1")) for name, value in headers]
-        if taken := _NOTABLE.intersection(name for name, _ in fields):
+        if taken := _SET_BY_SERVER.intersection(name for name, _ in fields):
             raise ValueError(f"the server sets the header {min(taken).decode()} for each reply")
-        self.undated = Head(200, *fields).block.removeprefix(_STATUS_LINES[200])
+        fields = Head(200, *fields).fields
+        self.undated, self._undated_fields = rendered(fields), _for_http2(fields)
         self._from = self._until = 0.0
-        self._dated = b""
+        self._dated, self._dated_fields = b"", self._undated_fields
 
     def busy(self) -> bytes:
         """The whole reply to a client for whose connection there is no room."""
@@ -156,8 +205,19 @@ class CommonFields:
 
     def dated(self) -> bytes:
         """The fields with Date, which is rendered once a second."""
-        now = time()
-        if not self._from <= now < self._until:
-            self._from, self._until = now // 1, now // 1 + 1
-            self._dated = self.undated + b"date: %b\r\n" % formatdate(now, usegmt=True).encode()
+        if not self._from <= time() < self._until:
+            self._renew()
         return self._dated
+
+    def for_http2(self, has_date: bool) -> Fields:
+        if has_date:
+            return self._undated_fields
+        if not self._from <= time() < self._until:
+            self._renew()
+        return self._dated_fields
+
+    def _renew(self) -> None:
+        now = time()
+        self._from, self._until = now // 1, now // 1 + 1
+        date = [(b"date", formatdate(now, usegmt=True).encode())]
+        self._dated, self._dated_fields = self.undated + rendered(date), self._undated_fields + date

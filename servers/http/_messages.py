@@ -12,7 +12,8 @@ from urllib.parse import parse_qsl, unquote, unquote_to_bytes
 from pipeflow import net
 
 from ._budget import Budget, Share
-from ._head import Head
+from ._files import FileBody
+from ._head import Fields, Head
 from ._settings import READ_AHEAD
 from ._site import Site
 
@@ -187,6 +188,11 @@ class Carrier(Protocol):
     request: Request | None
     transport: net.Connection
     server: tuple[str, int | None]
+    file_piece: int  # how much of a file to read and write at a time
+
+    @property
+    def is_abandoned(self) -> bool:
+        """Whether the client has left."""
 
     @property
     def shared(self) -> Site: ...
@@ -213,18 +219,26 @@ class Carrier(Protocol):
     def turn_away(self, request: Request) -> None: ...
 
     def begin(
-        self, request: Request, head: Head, size: int | None = None, first: bytes = b""
+        self,
+        request: Request,
+        head: Head,
+        size: int | None = None,
+        first: bytes = b"",
+        has_trailers: bool = False,
     ) -> None:
         """Begin a reply, which `write` continues and `end` ends."""
 
-    def write(self, request: Request, data: bytes) -> None:
-        """Raises ValueError if the body would be longer than was declared."""
+    def write(self, request: Request, data: bytes) -> bool:
+        """Returns whether more may follow at once; if not, `drain`.
 
-    def end(self, request: Request, data: bytes = b"") -> None:
+        Raises ValueError if the body would be longer than was declared.
+        """
+
+    def end(self, request: Request, data: bytes = b"", trailers: Fields = ()) -> None:
         """Raises ValueError if the body is not as long as was declared."""
 
-    def sent_aside(self, request: Request, size: int) -> None:
-        """Count bytes of the body that were written straight to the connection."""
+    async def sendfile(self, request: Request, file: FileBody, span: range) -> int:
+        """Have the system send some of a file, and say how much: none, if it has to be written."""
 
 
 def path_bytes(path: str, raw_path: bytes) -> bytes:

@@ -19,7 +19,7 @@ from ._replies import as_response, deliver
 from ._shared import SharedState
 from .apps.asgi import AppCall, log_failure, scope_of
 from .apps.websocket import WebSocket
-from .protocol.http1 import HttpConnection
+from .protocol.versions import Opener
 
 
 class _Pending(pf.Receipt):
@@ -36,11 +36,11 @@ def _refuse_unanswered(receipt: pf.Receipt) -> None:
 
 @builtin("requests", delay=pf.Delay.MAYBE_ANY, in_specs=False, secret=True)
 async def requests(
-    io: pf.IO[net.Connection, Request], shared: SharedState, has_handlers: bool
+    io: pf.IO[net.Connection, Request], shared: SharedState, take_up: Opener, has_handlers: bool
 ) -> None:
     """Read requests from every connection, and write them in the order that they are ready."""
     shared.context, waiting = copy_context(), shared.waiting
-    io.addpipe("*:" | _connections(shared))
+    io.addpipe("*:" | _connections(shared, take_up))
     while waiting or not io.stopping:
         if not waiting:
             await io.wait(shared.arrived)
@@ -57,8 +57,8 @@ async def requests(
 
 
 @builtin("connections", in_specs=False, secret=True)
-def _connections(shared: SharedState) -> Sink[net.Connection]:
-    return Sink(lambda transport: HttpConnection(transport, shared))
+def _connections(shared: SharedState, take_up: Opener) -> Sink[net.Connection]:
+    return Sink(lambda transport: take_up(transport, shared))
 
 
 def process(shared: SharedState, handlers: pf.Flow[Any, Any] | None) -> pf.Flow[Request, Any]:

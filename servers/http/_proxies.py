@@ -4,6 +4,8 @@ from functools import lru_cache
 from ipaddress import ip_network
 from socket import AF_INET, AF_INET6, inet_pton
 
+from ._messages import Request
+
 Client = tuple[str, int]
 
 # RFC 7239's word for it. The proxy's own address would give a stranger the proxy's privileges.
@@ -29,11 +31,14 @@ class Proxies:
         # A Unix socket's peer is on this machine, as one on the loopback address is.
         return self._trusts(_number(peer[0].partition("%")[0] if peer else "127.0.0.1"))
 
-    def origin(self, hops: bytes | None, schemes: bytes) -> tuple[Client | None, str | None]:
-        """The client and scheme that a trusted proxy reports in these two headers, if any."""
+    def apply(self, request: Request, headers: dict[bytes, bytes]) -> None:
+        """Give a request the client and scheme that a trusted proxy reports, if any."""
+        hops, schemes = headers.get(b"x-forwarded-for"), headers.get(b"x-forwarded-proto", b"")
         if len(schemes) + len(hops or b"") > _MAX_REMEMBERED:
-            return self._trace(hops, schemes)
-        return self._remembered(hops, schemes)
+            client, scheme = self._trace(hops, schemes)
+        else:
+            client, scheme = self._remembered(hops, schemes)
+        request.client, request.scheme = client or request.client, scheme or request.scheme
 
     def _trace(self, hops: bytes | None, schemes: bytes) -> tuple[Client | None, str | None]:
         # Each proxy appends its own peer, so all to the left of the first stranger is hearsay.

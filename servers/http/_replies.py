@@ -2,14 +2,13 @@
 
 from collections.abc import AsyncIterable
 from contextvars import Context
-from typing import BinaryIO, cast
 
 import anyio
 from anyio.lowlevel import checkpoint
 
 from pipeflow.extend import Logger, is_interruption
 
-from ._files import PIECE, FileBody
+from ._files import FileBody
 from ._head import Head, head_from_text
 from ._messages import Request, Response
 from ._settings import SENDS_PER_TURN
@@ -59,7 +58,7 @@ async def _send(request: Request, head: Head, body: AsyncIterable[bytes | str]) 
         if head.bodiless or request.method == "HEAD":
             connection.end(request)
         if isinstance(body, FileBody):
-            await _send_file(request, body)
+            await send_file(request, body)
         else:
             await _send_pieces(request, body)
         connection.end(request)
@@ -68,7 +67,7 @@ async def _send(request: Request, head: Head, body: AsyncIterable[bytes | str]) 
     except BaseException as error:
         if is_interruption(error):
             raise
-        if not (isinstance(error, OSError) and connection.transport.closed):
+        if not (isinstance(error, OSError) and connection.is_abandoned):
             log.error("a response body failed", path=request.path, exc_info=error)
     finally:
         connection.refuse(request, 500)
@@ -86,8 +85,9 @@ async def _send_pieces(request: Request, body: AsyncIterable[bytes | str]) -> No
                     break
                 if piece is None:
                     raise TypeError("a piece of a body is bytes or str, not None")
-                connection.write(request, piece.encode() if isinstance(piece, str) else piece)
-                await connection.drain(request)
+                data = piece.encode() if isinstance(piece, str) else piece
+                if not connection.write(request, data):
+                    await connection.drain(request)
                 count += 1
                 if count % SENDS_PER_TURN == 0:
                     await checkpoint()
@@ -96,21 +96,16 @@ async def _send_pieces(request: Request, body: AsyncIterable[bytes | str]) -> No
             await pieces.aclose()
 
 
-async def _send_file(request: Request, file: FileBody) -> None:
-    connection, transport = request._connection, request._connection.transport
+async def send_file(request: Request, file: FileBody) -> None:
+    """Write a file into a reply that has begun."""
+    connection = request._connection
     for part in file.parts:
         if isinstance(part, bytes):
             connection.write(request, part)
             continue
         while part and request is connection.request:
-            step = part[:_FILE_STEP]
-            # sendfile would block the loop on a disk.
-            if file.is_cached(step) and (
-                sent := await transport.sendfile(cast(BinaryIO, file), step.start, len(step))
-            ):
-                connection.sent_aside(request, sent)
-            else:
-                data = await file.read(step.start, min(len(step), PIECE))
+            if not (sent := await connection.sendfile(request, file, part[:_FILE_STEP])):
+                data = await file.read(part.start, min(len(part), connection.file_piece))
                 connection.write(request, data)
                 await connection.drain(request)
                 sent = len(data)

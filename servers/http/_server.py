@@ -31,6 +31,7 @@ from .apps.lifespan import lifespan
 from .handlers.cgi import Scripts
 from .handlers.stages import files_stage, scripts_stage
 from .handlers.static import Files
+from .protocol.versions import announce_versions, opener
 
 log = Logger("pipeflow.http")
 
@@ -87,7 +88,9 @@ def _compose(
     )
 
     each = process(shared, reduce(operator.or_, handlers) if handlers else None)
-    return requests(shared, bool(handlers)) | server_pool(each, processes, max_connections)
+    return requests(shared, opener(settings.http2), bool(handlers)) | server_pool(
+        each, processes, max_connections
+    )
 
 
 def pipeline(
@@ -121,7 +124,7 @@ class Server(net.Server):
     @property
     def requests_in_flight(self) -> int:
         """How many requests have been read, and have not finished."""
-        return sum(each.request is not None for each in self._shared.connections.values())
+        return sum(len(each.requests()) for each in self._shared.connections.values())
 
     def on_request_finished(self, observer: Observer) -> None:
         """Have `observer(request, status, size, seconds)` called as each request finishes.
@@ -188,6 +191,8 @@ async def serve(
     options["hidden"] = [*Settings(**options).hidden, *getattr(tls, "loaded_from", ())]
     shared = SharedState(Settings(**options), app)
     rest = _compose(shared, flow, directory, cgi, processes, max_connections)
+    if tls is not None:
+        announce_versions(tls, shared.settings.http2)
     async with AsyncExitStack() as stack:
         if app is not None and shared.settings.lifespan != "off":
             required = shared.settings.lifespan == "on"

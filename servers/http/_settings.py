@@ -11,6 +11,8 @@ CGI_TIMEOUT = 60.0
 READ_AHEAD = 256 * 1024
 # A sender that never has to wait for its client still lets the event loop run this often.
 SENDS_PER_TURN = 32
+# A request may be on its way when the server is told to stop.
+LAST_CALL = 0.1
 
 LifespanMode = Literal["auto", "on", "off"]
 
@@ -24,9 +26,11 @@ class Settings:
     `max_waiting` is how many requests may wait for a process before more get 503: by default
     1,024 if the number of processes is fixed, and otherwise one for each connection.
     `max_buffered` is how much input all connections together may hold in memory.
+    `max_streams` is how many requests an HTTP/2 connection may have open.
     `headers` are added to every reply. `hidden` files and directories are never served.
     """
 
+    http2: bool = False
     dotfiles: bool = False
     listings: bool = False
     hidden: Collection[str | os.PathLike[str]] = ()
@@ -46,6 +50,7 @@ class Settings:
     max_buffered: int = 256 * 1024**2
     max_body: int = 1024**3
     max_waiting: int | None = None
+    max_streams: int = 100
     ws_max_size: int = 16 * 1024**2
     ws_ping_interval: float = 20.0
     ws_ping_timeout: float = 20.0
@@ -56,6 +61,8 @@ class Settings:
             raise ValueError(f"lifespan is auto, on or off, not {self.lifespan!r}")
         if isinstance(self.hidden, str):
             raise TypeError("hidden is a list of paths, not one path")
+        if self.max_streams < 1:
+            raise ValueError(f"max_streams cannot be {self.max_streams}")
         for field in fields(self):
             value = getattr(self, field.name)
             if isinstance(value, int | float) and not value >= 0:
@@ -65,6 +72,7 @@ class Settings:
 class Options(TypedDict, total=False):
     """`Settings`, as keyword arguments."""
 
+    http2: bool
     dotfiles: bool
     listings: bool
     hidden: Collection[str | os.PathLike[str]]
@@ -84,6 +92,7 @@ class Options(TypedDict, total=False):
     max_buffered: int
     max_body: int
     max_waiting: int | None
+    max_streams: int
     ws_max_size: int
     ws_ping_interval: float
     ws_ping_timeout: float

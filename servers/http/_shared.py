@@ -21,8 +21,8 @@ Observer = Callable[[Request, int, int, float], object]
 
 
 class Stoppable(Protocol):
-    @property
-    def request(self) -> Request | None: ...
+    def requests(self) -> list[Request]:
+        """Those that have been read, and have not finished."""
 
     def stop(self) -> None:
         """Finish what the connection is doing, and close it."""
@@ -63,7 +63,8 @@ class SharedState(Site):
         """The requests that await their replies, and those whose jobs have outlasted them."""
         jobs: dict[object, Any] = {about: job for job, about in self.tasks.jobs()}
         for each in list(self.connections.values()):
-            jobs.setdefault(each.request, None)
+            for request in each.requests():
+                jobs.setdefault(request, None)
         return [_describe(about, job) for about, job in jobs.items() if isinstance(about, Request)]
 
     def note_overload(self) -> None:

@@ -20,6 +20,7 @@ from ._site import App
 from .apps.lifespan import StartupFailed
 from .apps.wsgi import THREADS
 from .apps.wsgi import wsgi as from_wsgi
+from .protocol.versions import opener
 
 _Command = Callable[..., None]
 _DEFAULT = Settings()
@@ -31,6 +32,14 @@ _SOME_SECONDS = click.FloatRange(0, 10**7, min_open=True)
 def _setting(flag: str, kind: Any, text: str, **options: Any) -> Callable[[_Command], _Command]:
     default = getattr(_DEFAULT, flag.partition("/")[0].lstrip("-").replace("-", "_"))
     return click.option(flag, default=default, type=kind, help=text, **options)
+
+
+def _checked_http2(_context: object, _option: object, http2: bool) -> bool:
+    try:
+        opener(http2)
+    except ImportError as error:
+        raise click.ClickException(str(error)) from None
+    return http2
 
 
 def _checked_proxies(_context: object, _option: object, allowed: str) -> str:
@@ -80,6 +89,9 @@ def _check_what_is_published(host: str, **options: Any) -> None:
     "--cgi", type=_DIRECTORY, metavar="DIR", help="Run the scripts here, at /cgi-bin/."
 )
 @_setting("--cgi-timeout", _SOME_SECONDS, "Seconds of silence from a script.")
+@click.option(
+    "--http2", is_flag=True, callback=_checked_http2, help="Speak HTTP/2 to clients that ask."
+)
 @click.option("--dotfiles", is_flag=True, help="Serve files whose names begin with a dot.")
 @click.option("--listings", is_flag=True, help="List directories that have no index.html.")
 @click.option(
@@ -109,6 +121,7 @@ def _check_what_is_published(host: str, **options: Any) -> None:
 @_setting("--max-buffered", click.IntRange(0), "Bytes of input in memory, in each worker.")
 @_setting("--max-body", click.IntRange(0), "Bytes in a request's body.")
 @_setting("--max-waiting", click.IntRange(1), "Requests waiting for a process; more get 503.")
+@_setting("--max-streams", click.IntRange(1), "Requests at once on an HTTP/2 connection.")
 @_setting("--ws-max-size", click.IntRange(1), "Bytes in a WebSocket message.")
 @_setting("--ws-ping-interval", _SECONDS, "Seconds between WebSocket pings; 0 for none.")
 @_setting("--ws-ping-timeout", _SECONDS, "Seconds for the answer to a ping; 0 for no limit.")

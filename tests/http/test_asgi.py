@@ -58,6 +58,7 @@ async def test_the_scope_describes_the_request():
         "root_path": "",
         "headers": [(b"host", b"test"), (b"x-a", b"1"), (b"x-a", b"2")],
         "state": {},
+        "extensions": {"http.response.pathsend": {}, "http.response.trailers": {}},
     }
 
 

@@ -204,7 +204,7 @@ def test_any_output_is_refused_or_makes_a_head_that_a_client_can_read(block):
         wire = request(outcome.decode("ascii"))
         parser = h11.Connection(h11.SERVER)
     else:
-        wire = head_from_text(outcome.status, outcome.headers).block + b"\r\n"
+        wire = head_from_text(outcome.status, outcome.headers).for_http1() + b"\r\n"
         parser = h11.Connection(h11.CLIENT)
         parser.send(h11.Request(method="GET", target="/", headers=[("host", "a")]))
     parser.receive_data(wire)

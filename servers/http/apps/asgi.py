@@ -9,14 +9,21 @@ from anyio.lowlevel import checkpoint
 
 from pipeflow.extend import Logger, is_interruption
 
-from .._head import Head, head_from_pairs
+from .._files import read_cached, whole_file
+from .._head import Head, checked_trailers, head_from_pairs
 from .._messages import Request
+from .._replies import send_file
 from .._settings import SENDS_PER_TURN
 from .._site import App, Message
+from ..protocol.checks import tokens
 
 log = Logger("pipeflow.http")
 
 _PATIENCE = 1.0
+_START, _BODY, _TRAILERS = "http.response.start", "http.response.body", "http.response.trailers"
+_PATHSEND = "http.response.pathsend"
+_NOTHING = ""
+_SMALL_FILE = 64 * 1024  # goes out with its head, in one write
 
 
 class Disconnected(OSError):
@@ -25,7 +32,7 @@ class Disconnected(OSError):
 
 def scope_of(request: Request, state: dict[str, Any]) -> Message:
     connection = request._connection
-    scope = {
+    scope: Message = {
         "type": "http",
         "asgi": {"version": "3.0", "spec_version": "2.3"},
         "http_version": request.version,
@@ -39,6 +46,7 @@ def scope_of(request: Request, state: dict[str, Any]) -> Message:
         "client": request.client,
         "server": connection.server,
         "state": state.copy() if request._state is None else state | request._state,
+        "extensions": {"http.response.pathsend": {}, "http.response.trailers": {}},
     }
     if root_path := connection.shared.settings.root_path:
         scope["root_path"] = root_path
@@ -68,14 +76,16 @@ class AppCall:
     """
 
     __slots__ = (
-        "_begun", "_body_read", "_gone_since", "_head", "_on_release",
-        "_request", "_sends", "complete",
+        "_begun", "_body_read", "_expected", "_gone_since", "_head", "_on_release",
+        "_request", "_sends", "_trailers", "complete",
     )  # fmt: skip
+    _head: Head
     _sends: int
+    _trailers: list[tuple[bytes, bytes]] | None  # None unless the app has said that some follow
 
     def __init__(self, request: Request, on_release: Callable[[int], object] | None) -> None:
         self._request = request
-        self._head: Head | None = None
+        self._expected = _START
         self._begun = self.complete = self._body_read = False
         self._on_release = on_release
 
@@ -91,7 +101,7 @@ class AppCall:
             log_failure(error, request)
         finally:
             if not self.complete:
-                self.complete = True
+                self.complete, self._expected = True, _NOTHING
                 request._connection.refuse(request, 500)
                 self._release(500)
 
@@ -104,64 +114,105 @@ class AppCall:
         request = self._request
         connection, upload = request._connection, request._upload
         while not self.complete:
-            present = request is connection.request
             if not self._body_read:
                 piece, more = (b"", False) if upload is None else upload.take()
                 if piece or not more:
                     self._body_read = not more
                     return {"type": "http.request", "body": piece, "more_body": more}
-                if present and upload is not None:
+                if request is connection.request and upload is not None:
                     connection.ask_for_body(upload)
                     self._release()
-            if not present:
+            if request is not connection.request:
                 break
             await connection.changed()
         return {"type": "http.disconnect"}
 
     async def send(self, message: Message) -> None:
-        kind, head = message["type"], self._head
-        request = self._request
+        kind, request = message["type"], self._request
         connection = request._connection
-        if head is None and not self.complete:
-            if kind != "http.response.start":
-                raise RuntimeError(f"expected the ASGI message 'http.response.start', not {kind!r}")
+        if kind != self._expected or not kind:
+            if kind != _PATHSEND or self._expected != _BODY:
+                raise self._out_of_turn(kind)
+            await self._send_path(message["path"])
+        elif kind == _START:
             # If it can, it goes out with the body: one write, and a 500 is still possible.
             self._head = head_from_pairs(message["status"], message.get("headers", ()))
+            self._expected, self._trailers = _BODY, [] if message.get("trailers") else None
             connection.shared.once_apps_pause(self._begin)
-            return
-        if self.complete or head is None:
-            raise RuntimeError(f"the ASGI message {kind!r} came after the response had ended")
-        if kind != "http.response.body":
-            raise RuntimeError(f"expected the ASGI message 'http.response.body', not {kind!r}")
-        body = message.get("body", b"")
-        if not message.get("more_body"):
-            if self._begun:
-                connection.end(request, body)
-            else:
-                connection.respond(request, head, body)
-            self.complete = True
-            if self._on_release is not None:
-                self._release(head.status)
-            return
-        if self._begun:
-            connection.write(request, body)
+        elif kind == _TRAILERS:
+            assert self._trailers is not None
+            self._trailers += checked_trailers(message.get("headers", ()))
+            if not message.get("more_trailers"):
+                self._end(b"")
+        elif (more := message.get("more_body")) or self._trailers is not None:
+            body = message.get("body", b"")
+            if not self._begun:
+                self._begin(body)
+                body = b""
+            has_room = connection.write(request, body)
+            if not more:
+                self._expected = _TRAILERS
+            self._sends = sends = self._sends + 1
+            if not has_room or sends % SENDS_PER_TURN == 0:
+                await self._keep_pace()
         else:
-            self._begin(body)
-        self._sends = sends = self._sends + 1
-        transport = connection.transport
-        if (
-            transport.congested
-            or transport.closed
-            or request is not connection.request
-            or sends % SENDS_PER_TURN == 0
-        ):
-            await self._keep_pace()
+            self._end(message.get("body", b""))
 
-    def _begin(self, first: bytes = b"") -> None:
-        if not (self.complete or self._begun) and self._head is not None:
-            self._request._connection.begin(self._request, self._head, None, first)
+    def _out_of_turn(self, kind: str) -> RuntimeError:
+        if self.complete:
+            return RuntimeError(f"the ASGI message {kind!r} came after the response had ended")
+        if not self._expected:
+            return RuntimeError(f"the ASGI message {kind!r} came after {_PATHSEND!r}")
+        return RuntimeError(f"expected the ASGI message {self._expected!r}, not {kind!r}")
+
+    def _begin(self, first: bytes = b"", size: int | None = None) -> None:
+        if not (self.complete or self._begun):
+            request, head = self._request, self._head
+            request._connection.begin(request, head, size, first, self._sends_trailers())
             self._begun, self._sends, self._gone_since = True, 0, 0.0
+            self._release(head.status)
+
+    def _sends_trailers(self) -> bool:
+        # ASGI has them sent only to a client that has said that it takes them.
+        if self._trailers is None:
+            return False
+        return b"trailers" in tokens(self._request.header("te").encode("latin-1"))
+
+    def _end(self, body: bytes) -> None:
+        request = self._request
+        if not self._begun:
+            request._connection.respond(request, self._head, body)
+        elif self._trailers and self._sends_trailers():
+            request._connection.end(request, body, self._trailers)
+        else:
+            request._connection.end(request, body)
+        self.complete, self._expected = True, _NOTHING
+        if self._on_release is not None:
             self._release(self._head.status)
+
+    async def _send_path(self, path: str) -> None:
+        request, file = self._request, whole_file(path)
+        is_wanted = not (self._head.bodiless or request.method == "HEAD")
+        if is_wanted and self._head.length not in (None, file.size):
+            raise ValueError(f"{path} has {file.size} bytes, which is not the Content-Length")
+        self._expected = _NOTHING
+        if file.size <= _SMALL_FILE and is_wanted and self._trailers is None:
+            data = read_cached(file.descriptor, 0, file.size)
+            if data is not None:
+                self._end(data)
+                return
+        self._begin(size=file.size)
+        try:
+            if is_wanted:
+                await send_file(request, file)
+        except OSError:
+            if request._connection.is_abandoned:
+                raise Disconnected("the client has disconnected") from None
+            raise
+        if self._trailers is None:
+            self._end(b"")
+        else:
+            self._expected = _TRAILERS
 
     async def _keep_pace(self) -> None:
         request = self._request

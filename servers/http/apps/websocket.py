@@ -37,8 +37,6 @@ _TEXT, _BINARY, _OPEN = Opcode.TEXT, Opcode.BINARY, State.OPEN
 class WebSocket(net.Receiver):
     """The `receive` and `send` of one WebSocket. It takes the connection over once accepted."""
 
-    request = None  # once it has the connection, no request awaits a reply there
-
     def __init__(self, request: Request) -> None:
         self._request = request
         connection = request._connection
@@ -58,6 +56,9 @@ class WebSocket(net.Receiver):
         self._sends = 0
         self._farewell: Message | None = None
         self._changed: Event | None = None
+
+    def requests(self) -> list[Request]:
+        return []  # once it has the connection, no request awaits a reply there
 
     async def run(self, app: App, scope: Message) -> None:
         request, connection = self._request, self._connection

@@ -185,15 +185,15 @@ class _Script:
             raise failure
 
     async def _end_after_reply(self, request: Request, scope: anyio.CancelScope) -> None:
-        ended, transport = anyio.Event(), request._connection.transport
+        ended, connection = anyio.Event(), request._connection
         abandoned = False
 
         def on_end() -> None:
             nonlocal abandoned
-            abandoned = transport.closed
+            abandoned = connection.is_abandoned
             ended.set()
 
-        request._connection.call_on_end(request, on_end)
+        connection.call_on_end(request, on_end)
         await ended.wait()
         self._body_pieces.close()
         if not abandoned:

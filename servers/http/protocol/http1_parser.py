@@ -1,9 +1,7 @@
 """Bytes to requests, with no I/O. llhttp reads the syntax; the rules of RFC 9112 are added here."""
 
 import re
-import socket
 from collections import deque
-from functools import lru_cache
 
 import httptools
 
@@ -12,38 +10,24 @@ from .._head import TOKEN
 from .._messages import Request, Upload
 from .._proxies import Client, Proxies
 from .._settings import Settings
+from .checks import (
+    BadRequest,
+    check_body_size,
+    check_head_size,
+    check_target_size,
+    checked_host,
+    expects_continue,
+    joined,
+    size_of,
+    tokens,
+)
 
 # Parsed input can take thirty times the room of its bytes, so limits are checked this often.
 _SLICE = 4096
-_LISTS = frozenset(
-    {
-        b"connection",
-        b"content-length",
-        b"expect",
-        b"transfer-encoding",
-        b"upgrade",
-        b"x-forwarded-for",
-        b"x-forwarded-proto",
-    }
-)
-_HOST = re.compile(
-    rb"""(?ix) (?: (?: [\w.~!$&'()*+,;=-]++ | %[0-9a-f]{2} )*+
-               | \[ (?P<ipv6> [0-9a-f:.]+ ) (?: %[\w.~%-]+ )? \]
-               | \[ v[0-9a-f]+ \. [\w.~!$&'()*+,;=:-]+ \]
-               ) (?: :\d* )?"""
-)
 _ABSOLUTE_TARGET = re.compile(rb"(?i)https?://([^/?]+)/?(.*)")
 _METHOD = re.compile(rb"[\r\n]*%b \S+ HTTP/" % TOKEN.pattern)
 _FRAGMENT_MARK, _SLASH = b"#/"
 _PUNCTUATION = 64  # more than a request line has, beside its target
-
-
-class BadRequest(Exception):
-    """The client's mistake, with the status that it earns. Nothing after it can be trusted."""
-
-    def __init__(self, status: int, cause: str) -> None:
-        super().__init__(cause)
-        self.status = status
 
 
 class Parser:
@@ -177,13 +161,7 @@ class Parser:
         self._check_fields(self._unexplained - len(self.target) - punctuation)
 
     def _check_fields(self, size: int) -> None:
-        settings = self._settings
-        if size > settings.max_header_size:
-            raise BadRequest(431, f"over {settings.max_header_size} bytes of headers")
-        if len(self._fields) > settings.max_headers:
-            raise BadRequest(431, f"over {settings.max_headers} headers")
-        if size > _SLICE and self._budget.refuses_more():
-            raise BadRequest(503, "the server is short of memory")
+        check_head_size(size, len(self._fields), self._settings, self._budget)
 
     def _return_to_body(self) -> None:
         # httptools skips the body of any request with Upgrade, though we ignore the offer.
@@ -196,8 +174,7 @@ class Parser:
 
     def on_url(self, piece: bytes) -> None:
         self.target = target = self.target + piece
-        if len(target) > self._settings.max_target:
-            raise BadRequest(414, f"over {self._settings.max_target} bytes")
+        check_target_size(len(target), self._settings)
 
     def on_header(self, name: bytes, value: bytes) -> None:
         # This runs for every field, so all judgement waits until the head is complete.
@@ -212,17 +189,17 @@ class Parser:
             raise BadRequest(400, "data after the last request")
         size = 0
         if self._unexplained > self._large or len(fields) > self._settings.max_headers:
-            self._check_fields(size := _size_of(fields))
+            self._check_fields(size := size_of(fields))
         self._fields, self._unexplained = [], 0
         named = dict(fields)
         if len(named) != len(fields):
-            named = _joined(fields)
+            named = joined(fields)
         method = self._llhttp.get_method().decode()
         version = self._llhttp.get_http_version()
         if version != "1.1":
             version = _nearest_version(version, self._raw)
         if named.get(b"host") != self._valid_host:
-            self._valid_host = _checked_host(named.get(b"host"), version)
+            self._valid_host = checked_host(named.get(b"host"), version)
         if target[0] != _SLASH or _FRAGMENT_MARK in target or method == "CONNECT":
             secure = self._scheme == "https" or self._proxies is not None
             target = _origin_form(method, target, fields, secure)
@@ -231,10 +208,7 @@ class Parser:
         if size:
             request._share = Share(self._budget, size + len(target))
         if self._proxies and (b"x-forwarded-for" in named or b"x-forwarded-proto" in named):
-            client, scheme = self._proxies.origin(
-                named.get(b"x-forwarded-for"), named.get(b"x-forwarded-proto", b"")
-            )
-            request.client, request.scheme = client or self.client, scheme or self._scheme
+            self._proxies.apply(request, named)
         if (
             version != "1.1"
             or named.get(b"connection", b"keep-alive") != b"keep-alive"
@@ -249,15 +223,13 @@ class Parser:
     def _apply_framing(self, named: dict[bytes, bytes], request: Request) -> None:
         """Find out whether the request has a body, and whether the connection outlasts it."""
         modern = request.version == "1.1"
-        options = _tokens(named[b"connection"]) if b"connection" in named else ()
+        options = tokens(named[b"connection"]) if b"connection" in named else ()
         request._keep_alive = b"close" not in options and (modern or b"keep-alive" in options)
 
-        expected = _tokens(named[b"expect"]) if modern and b"expect" in named else ()
-        if expected and set(expected) != {b"100-continue"}:
-            raise BadRequest(417, "only 100-continue is understood")
+        awaits_continue = modern and b"expect" in named and expects_continue(named[b"expect"])
 
         if b"transfer-encoding" in named:
-            codings = _tokens(named[b"transfer-encoding"])
+            codings = tokens(named[b"transfer-encoding"])
             if not modern or b"content-length" in named or codings[-1:] != [b"chunked"]:
                 raise BadRequest(400, "the body's length is ambiguous")
             if len(codings) > 1:
@@ -266,18 +238,18 @@ class Parser:
             self.body_left = 0
             framing = b"transfer-encoding: chunked"
         elif length := int(named.get(b"content-length", b"").lstrip(b"0") or 0):
-            self._check_body_size(length)
+            check_body_size(length, self._settings)
             self.body_left = length
             framing = b"content-length: %d" % length
         else:
-            offered = _tokens(named.get(b"upgrade", b"")) if b"upgrade" in options else ()
+            offered = tokens(named.get(b"upgrade", b"")) if b"upgrade" in options else ()
             if b"websocket" in offered and self._websockets and modern and request.method == "GET":
                 request._upgrade, request._keep_alive = True, False
                 self.upgraded = b""
             self.ended = not request._keep_alive
             return
 
-        self.upload = request._upload = Upload(self._budget, bool(expected))
+        self.upload = request._upload = Upload(self._budget, awaits_continue)
         self._last = not request._keep_alive
         if self._llhttp.should_upgrade():
             self._skipped_body = framing
@@ -285,7 +257,7 @@ class Parser:
     def on_body(self, piece: bytes) -> None:
         upload = self.upload
         assert upload is not None
-        self._check_body_size(upload.received + len(piece))
+        check_body_size(upload.received + len(piece), self._settings)
         upload.add(piece)
         self.body_left -= len(piece)
         self._unexplained = 0
@@ -293,62 +265,21 @@ class Parser:
     def on_message_complete(self) -> None:
         if self.upload is not None and not self._skipped_body:
             if self._fields:  # a trailer, which must not pass for the next request's headers
-                self._check_fields(_size_of(self._fields))
+                self._check_fields(size_of(self._fields))
                 self._fields = []
             self.upload.complete = True
             self.upload = None
             self._unexplained = 0
             self.ended = self._last
 
-    def _check_body_size(self, size: int) -> None:
-        if size > self._settings.max_body:
-            raise BadRequest(413, f"the body is over {self._settings.max_body} bytes")
-
-
-def _size_of(fields: list[tuple[bytes, bytes]]) -> int:
-    return sum(len(name) + len(value) for name, value in fields)
-
-
-def _joined(fields: list[tuple[bytes, bytes]]) -> dict[bytes, bytes]:
-    """The fields by name, where some are repeated. Those that the server acts on become lists."""
-    named: dict[bytes, bytes] = {}
-    for name, value in fields:
-        if name == b"host" and name in named:
-            raise BadRequest(400, "more than one Host header")
-        named[name] = named[name] + b"," + value if name in named and name in _LISTS else value
-    return named
-
-
-def _tokens(value: bytes) -> list[bytes]:
-    return [token for item in value.lower().split(b",") if (token := item.strip())]
-
 
 def _nearest_version(version: str, raw: bytes) -> str:
     if not version.startswith("1."):
-        raise BadRequest(505, "this server speaks HTTP/1.0 and HTTP/1.1")
+        raise BadRequest(505, "this connection speaks HTTP/1.0 and HTTP/1.1")
     # llhttp also reads RTSP and ICE, and httptools tells only the number.
     if b"HTTP/" + version.encode() not in raw:
         raise BadRequest(400, "the protocol is not HTTP")
     return "1.0" if version == "1.0" else "1.1"
-
-
-def _checked_host(host: bytes | None, version: str) -> bytes:
-    if host is None and version == "1.0":
-        return b""
-    if host is None or not _is_host(host):
-        raise BadRequest(400, "the Host header is missing or invalid")
-    return host
-
-
-@lru_cache(16)
-def _is_host(host: bytes) -> bool:
-    match = _HOST.fullmatch(host)
-    if match is not None and match["ipv6"]:
-        try:
-            socket.inet_pton(socket.AF_INET6, match["ipv6"].decode())
-        except OSError:
-            return False
-    return match is not None
 
 
 def _origin_form(
@@ -362,7 +293,7 @@ def _origin_form(
     absolute = _ABSOLUTE_TARGET.fullmatch(target)
     if absolute is None or _FRAGMENT_MARK in target:
         raise BadRequest(400, "the request target is invalid")
-    host = _checked_host(absolute[1], "1.1")
+    host = checked_host(absolute[1], "1.1")
     if target[:6].lower() == b"https:" and not secure:
         raise BadRequest(421, "an https target needs TLS")
     fields[:] = [(b"host", host), *(field for field in fields if field[0] != b"host")]

@@ -15,7 +15,7 @@ _SMALL_MESSAGE = 64 * 1024  # never refused for want of memory
 _DEFLATE = ServerPerMessageDeflateFactory(
     server_max_window_bits=12, client_max_window_bits=12, compress_settings={"memLevel": 5}
 )
-_TEXT, _BINARY, _CONT = Opcode.TEXT, Opcode.BINARY, Opcode.CONT
+_TEXT, _BINARY, _CONT, _CLOSE = Opcode.TEXT, Opcode.BINARY, Opcode.CONT, Opcode.CLOSE
 
 
 class MessageReader(ServerProtocol):
@@ -70,6 +70,8 @@ class MessageReader(ServerProtocol):
         self._share.resize(self._unread)
 
     def recv_frame(self, frame: Frame) -> None:
+        if frame.opcode is _CLOSE:
+            self.current_size = None  # it may come between fragments (RFC 6455 section 5.4)
         ServerProtocol.recv_frame(self, frame)
         opcode, data = frame.opcode, frame.data
         if opcode is _TEXT or opcode is _BINARY:
