@@ -43,6 +43,7 @@ _LAZY = {
     "subroutine": "stages.streams.subroutines",
     "tee": "stages.python.junctions",
     "testing": "testing",
+    "checkpointed": "stages.files.resuming",
     "throttle": "compose.calls.throttle",
     "to_stream": "stages.python.object_streams",
     "transform": "stages.python.functions",
@@ -57,6 +58,7 @@ if TYPE_CHECKING:
     from .compose.service.service import Service
     from .locks import Deadlock, LockTimeout, lock
     from .observe import jeremy
+    from .stages.files.resuming import checkpointed
     from .stages.python.batching import batch, map_batch
     from .stages.python.functions import filter, flat_map, map, source, transform
     from .stages.python.junctions import branch, merge, tee
@@ -99,6 +101,7 @@ __all__ = [
     "as_stream",
     "batch",
     "branch",
+    "checkpointed",
     "debounce",
     "filter",
     "flat_map",

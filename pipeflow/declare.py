@@ -42,6 +42,7 @@ class Traits(TypedDict, total=False):
     stateless: bool
     reusable: bool
     positional: bool | Callable[..., bool]
+    resumes: Callable[..., Any]
     batches: bool
     endless: bool
     ends: Callable[..., bool]

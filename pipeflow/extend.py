@@ -47,12 +47,15 @@ from .spec.registry import Registry
 from .spec.scanner import Scanner
 
 _LAZY = {
+    "Checkpoint": "compose.checkpoints.checkpoint",
+    "CheckpointFile": "compose.checkpoints.checkpoint",
     "log_failure": "compose.supervision",
     "server_pool": "compose.pool.building",
     "supervised": "compose.supervision",
 }
 
 if TYPE_CHECKING:
+    from .compose.checkpoints.checkpoint import Checkpoint, CheckpointFile
     from .compose.pool.building import server_pool
     from .compose.supervision import log_failure, supervised
 else:
@@ -63,6 +66,8 @@ __all__ = [
     "MAX_RECORD",
     "NO_HOLD",
     "Bell",
+    "Checkpoint",
+    "CheckpointFile",
     "ChildProcess",
     "Chunks",
     "Declaration",

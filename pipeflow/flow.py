@@ -40,7 +40,7 @@ class _Collecting(Sink[Any]):
         super().__init__(self.results.append, instant=True)
 
 
-_COLLECT = Call(Declaration(_Collecting, ("collect",)))
+_COLLECT = Call(Declaration(_Collecting, ("collect",), collects=True))
 _INSTALLED = Registry()
 
 

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from inspect import unwrap
 from math import ceil
 from types import FrameType
 from typing import Any, Final
@@ -19,7 +18,7 @@ from ..compose.enclosing import calls_in
 from ..core.run import FAST, PLAIN, Mode, Run
 from ..errors import SpecError, StageError, Stalled, Unfinished
 from ..flow import Flow
-from ..graph.graph import Node, Port
+from ..graph.graph import Node
 from ..observe import dump_on_signal
 from ..stages.files.encoding import Defaults, defaults, encoding_of
 from ..workers.forks import reset_signals_in_forks
@@ -72,7 +71,7 @@ def _check_encoding(
 @click.option(
     "--checkpoint",
     metavar="FILE",
-    help="Keep here how many lines from <, or from glob | getfiles, are finished, and skip those.",
+    help="Keep here which lines or files, from < or glob, are finished, and skip those.",
 )
 @click.option("--progress/--no-progress", default=True, help="On a terminal, after two seconds.")
 @click.option("--trace", is_flag=True, help="Log every output, peek, consume and end of file.")
@@ -104,7 +103,10 @@ def run(
     stall, and 75 if a lock was not granted in time. SIGUSR1 shows what each stage is doing.
     """
     if checkpoint is not None:
-        flow = _resuming(flow, checkpoint)
+        from ..stages.files.resuming import checkpointed
+
+        with specification_errors():
+            flow = checkpointed(flow, checkpoint)
     watchers: list[Watcher] = []
     if progress and not trace and sys.stderr and sys.stderr.isatty():
         from .progress import show_progress
@@ -125,25 +127,6 @@ def run(
             execute(flow, PLAIN if plain else FAST, backend, watchers, grace)
     finally:
         defaults.reset(token)
-
-
-def _resuming(flow: Flow[Any, Any], checkpoint: str) -> Flow[Any, Any]:
-    from ..compose.delivery.checkpoint import with_checkpoint
-    from ..stages.files.stages import getfiles, glob, read_file
-
-    def is_stage(port: Port, stage: Callable[..., object]) -> bool:
-        return port.node.call.declaration.function is unwrap(stage)
-
-    reader: object = flow.graph.entry
-    kind: Callable[..., object] = read_file
-    if isinstance(reader, Port) and is_stage(reader, glob):
-        reader, kind = reader.node.outputs[0], getfiles
-    if not isinstance(reader, Port) or not is_stage(reader, kind):
-        raise click.UsageError(
-            '--checkpoint needs a pipeline that begins with < or with "glob PATTERN | getfiles"; '
-            "in Python, pf.source has checkpoint="
-        )
-    return with_checkpoint(flow, checkpoint, reader.node)
 
 
 def execute(

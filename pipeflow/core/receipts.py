@@ -48,6 +48,8 @@ class Claim:
         if not self._count:
             self._finish()
 
+    share, finish = retain, let_go
+
     def _finish(self) -> None:
         """The count has reached zero."""
         # A worklist, because a feedback loop can make a chain deeper than the stack.

@@ -293,7 +293,7 @@ class _Writer:
         self, member: Shape, record: str, rest: Shapes, then: Callable[[str], None]
     ) -> None:
         number, merge = member.number, member.merge
-        if member.branches is None and "awaits" not in member.flags:
+        if member.branches is None and not {"awaits", "gives_receipts"} & {*member.flags}:
             test = _apply(member, record)
         else:
             self._evaluate(test := f"k{number}", member, record)
@@ -302,6 +302,8 @@ class _Writer:
             test = f"{test} is not NOTHING and {test}"
         if member.branches is None:
             with self._block(f"if {test}"):
+                if "gives_receipts" in member.flags:
+                    self._line(f"(stage.hand or stage.get_hand()).primary = {test}")
                 self._chain(rest, *self._writes(number, record), then)
                 if "gives_receipts" in member.flags:
                     self._line("claim = stage.hand.primary; stage.hand.primary = None")

@@ -59,6 +59,10 @@ class Declaration:
     reusable: bool = False  # its work keeps nothing and calls no user, so all runs share one
     # What it does with a record depends on those before, so a run cannot resume in the middle.
     positional: bool | Callable[..., bool] = False
+    # It passes on, unchanged, what no earlier run has finished. From its arguments: what the stages
+    # that read and parse files are to tell of their place, if anything.
+    resumes: Callable[..., Any] | None = None
+    collects: bool = False  # what it takes is lost unless the run succeeds
     batches: bool = False  # what it writes belongs to no one caller, and has no caller's context
     endless: bool = False  # a source with no end of its own, so a stop does not cut it short
     ends: Callable[..., bool] | None = None  # from its arguments: whether it has an end this time

@@ -100,7 +100,7 @@ class Select(Step[In, In]):
     # As for `Map`, but only where output 1 is not connected.
     open: Callable[[IO], AbstractAsyncContextManager[Any]] | None = None
     recovers: bool = False
-    # `function` puts a receipt in hand for each record that it passes, and the loop puts it down.
+    # `function` returns a receipt for each record that it passes, as it would give `io.output`.
     gives_receipts: bool = False
 
     async def route(self, io: IO) -> None:

@@ -1,28 +1,38 @@
 """What a stage can learn, before it runs, about the stages around it."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from ..extend import Place
 from ..graph.declaration import INPUT, OUTPUT
 from ..graph.graph import Node, Port
 
+if TYPE_CHECKING:
+    from ..compose.checkpoints.by_count import Counting
+
 
 def next_takes(place: Place, kind: type) -> bool:
     """Whether the stage on output 0 has asked for this special kind of record."""
     end = place.node and place.node.ends(OUTPUT)[0]
-    if isinstance(end, Port) and _is_checkpoint(end.node):
+    if isinstance(end, Port) and end.node.call.declaration.resumes:
         end = end.node.outputs[0]
     return isinstance(end, Port) and kind in end.node.call.declaration.takes
 
 
-def checkpoint_before(place: Place) -> object | None:
-    """The settings of a checkpoint that feeds this stage, under which its run shares it."""
+def counting_before(place: Place) -> "Counting | None":
+    """That of a checkpoint which feeds this stage."""
     end = place.node and place.node.inputs[0]
-    return end.node.call.args[0] if isinstance(end, Port) and _is_checkpoint(end.node) else None
+    return _counting(end.node) if isinstance(end, Port) else None
 
 
-def _is_checkpoint(node: Node) -> bool:
-    return node.call.declaration.name == "checkpoint" and not node.call.declaration.in_specs
+def counting_after(place: Place) -> "Counting | None":
+    """That of a checkpoint which counts what comes of this stage's records."""
+    return next(filter(None, map(_counting, downstream(place))), None)
+
+
+def _counting(node: Node) -> "Counting | None":
+    resumes = node.call.declaration.resumes
+    return resumes(*node.call.args, **node.call.kwargs) if resumes else None
 
 
 def is_given(place: Place, kind: type) -> bool:

@@ -1,8 +1,16 @@
 import gzip
 import json
+import os
+import sqlite3
 import subprocess
 import sys
 import tracemalloc
+from contextlib import closing
+from dataclasses import make_dataclass
+from datetime import date
+from decimal import Decimal
+from pathlib import Path
+from types import SimpleNamespace
 
 import anyio
 import pytest
@@ -176,7 +184,10 @@ def test_the_command_resumes_a_folder_by_the_line(state, rest, first, second):
     state.with_name("b.csv").write_text("name\npear\n")
     assert command(spec).stdout == second
     state.with_name("0.csv").write_text("name\nplum\n")
-    assert "not the one that the checkpoint" in command(spec).stderr
+    state.with_name("a.csv").unlink()
+    assert command(spec).stdout == first.replace("fig", "plum")
+    state.with_name("b.csv").write_text("name\nsloe\n")
+    assert '"b.csv" is not the one that the checkpoint' in command(spec).stderr
 
 
 @pytest.mark.parametrize("reader", ["< a.jsonl", "glob *.jsonl | getfiles"])
@@ -199,8 +210,167 @@ def test_the_command_refuses_what_cannot_resume(state):
     for spec, reason in [
         ("< in | sort | drop 1", "cannot resume"),
         ("literal a", "begins with <"),
-        ("glob in | console", "begins with <"),
+        ("(end ?) < in | c: fromcsv | hole ? c: | > bad", "cannot resume"),
     ]:
         done = command(spec)
         assert done.returncode == 2
         assert reason in done.stderr
+
+
+Row = make_dataclass("Row", ["id"])
+KINDS = {
+    "dict": lambda n: {"id": n, (1, 2): {Decimal(n), "a"}, 3: b"x"},
+    "dataclass": Row,
+    "object": lambda n: SimpleNamespace(day=date(2020, 1, n)),
+    "path": lambda n: Path(str(n)),
+    "number": int,
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+async def test_a_count_notices_other_records_of_any_kind(state, kind):
+    def source(*numbers):
+        return pf.source([KINDS[kind](n) for n in numbers], checkpoint=state)
+
+    await source(1, 2, 3).run()
+    with pytest.raises(pf.SpecError, match=r"have changed.*key="):
+        await source(7, 8, 9, 10).run()
+    assert await source(1, 2, 3, 4).collect() == [KINDS[kind](4)]
+
+
+async def test_a_count_sees_a_record_as_it_was_before_any_stage_changed_it(state):
+    await (pf.source([{"a": 1}], checkpoint=state) | pf.map(dict.clear)).run()
+    assert await pf.source([{"a": 1}, {}], checkpoint=state).collect() == [{}]
+
+
+async def test_a_count_refuses_records_that_it_cannot_compare(state):
+    with pytest.raises(pf.SpecError, match="key="):
+        await pf.source([sys.stdout], checkpoint=state).run()
+
+
+@pytest.mark.parametrize("record", [{"id": 1}, object()], ids=["dict", "opaque"])
+async def test_a_count_that_never_compared_its_objects_still_resumes(state, record):
+    state.write_text(
+        '{"kind": "pipeflow checkpoint", "format": 1, "records": 2, "crc32": 1541608299}'
+    )
+    assert await pf.source([record] * 3, checkpoint=state).collect() == [record]
+    assert await pf.source([record] * 4, checkpoint=state).collect() == [record]
+
+
+@pytest.mark.parametrize("key", [None, int])
+async def test_results_that_were_being_collected_do_not_count_if_the_run_fails(state, key):
+    async def slowly(number):
+        await anyio.sleep(0.15 if number == 50 else 0)  # so that a save falls due
+        return 1 / (number - 60)
+
+    source = pf.source(range(100), checkpoint=state, key=key)
+    with pytest.raises(pf.StageError):
+        await (source | pf.map(slowly)).collect()
+    assert await source.collect() == list(range(100))
+    assert await source.collect() == []
+
+
+@pytest.mark.parametrize("plain", [False, True])
+async def test_keys_resume_in_any_order_however_slow_one_record_was(state, plain):
+    async def work(number):
+        await (anyio.sleep_forever() if number == 3 else anyio.sleep(0))
+
+    flow = pf.source(range(2000), checkpoint=state, key=str) | pf.pool(pf.map(work), 4, False)
+    async with flow.open(plain=plain) as records:
+        for _ in range(1999):
+            await records.read()
+        with anyio.move_on_after(0.01):
+            await records.read()
+    again = pf.source(range(2002, 1, -1), checkpoint=state, key=str)
+    assert await again.collect(plain=plain) == [2002, 2001, 2000, 3]
+    assert await again.collect(plain=plain) == []
+
+
+async def test_keys_of_every_kind_are_told_apart(state):
+    keys = [1, "1", b"1", 1.5, (1,), ("1",), 2**70, "é", "\udcff", "a\0b", "a\0c", "", '"\\']
+    keys += ["\x01[1]", date(2020, 1, 1), Path("x"), True * 7]
+    for count in range(len(keys)):
+        source = pf.source(keys[: count + 1], checkpoint=state, key=lambda key: key)
+        assert await source.collect() == [keys[count]]
+
+
+async def test_a_key_that_would_not_be_the_same_next_time_is_refused(state):
+    for key in None, object():
+        with pytest.raises(pf.StageError, match="the key of a checkpoint is"):
+            await pf.source([key], checkpoint=state, key=lambda key: key).run()
+    with pytest.raises(ValueError, match="needs checkpoint"):
+        pf.source("a", key=str)
+
+
+async def test_records_that_share_a_key_all_pass_in_their_run(state):
+    assert await pf.source("aba", checkpoint=state, key=str).collect() == ["a", "b", "a"]
+
+
+@pytest.mark.parametrize(("first", "second"), [(str, None), (None, str)])
+async def test_keys_and_a_count_do_not_mix(state, first, second):
+    await pf.source("a", checkpoint=state, key=first).run()
+    with pytest.raises(pf.SpecError, match="but this run would keep"):
+        await pf.source("a", checkpoint=state, key=second).run()
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"), [("application_id = 0", "other kind"), ("user_version = 99", "newer")]
+)
+async def test_a_database_that_it_cannot_read_is_left_alone(state, change, reason):
+    source = pf.source("a", checkpoint=state, key=str)
+    await source.run()
+    with closing(sqlite3.connect(state)) as db:
+        db.execute(f"pragma {change}")
+    before = state.read_bytes()
+    with pytest.raises(pf.SpecError, match=reason):
+        await source.run()
+    assert state.read_bytes() == before
+
+
+def test_the_command_knows_the_files_of_a_glob_by_name(state):
+    state.with_name("b.txt").touch()
+    assert command("glob *.txt | console").stdout == "b.txt\n"
+    state.with_name("a.txt").touch()
+    assert command("glob *.txt | console").stdout == "a.txt\n"
+
+
+@pytest.mark.parametrize("reader", ["< a.log", "glob *.log | getfiles"])
+async def test_half_a_line_is_not_a_record(state, reader, caplog):
+    log = state.with_name("a.log")
+    log.write_text("first\nsec")
+    assert await pf.checkpointed(reader, state).collect() == ["first"]
+    assert "no line end" in caplog.text
+    log.write_text("first\nsecond\nthird\n")
+    assert await pf.checkpointed(reader, state).collect() == ["second", "third"]
+
+
+@pytest.mark.parametrize("reader", ["< a.log", "glob *.log | getfiles"])
+async def test_the_last_line_of_a_file_at_rest_needs_no_line_end_and_may_yet_grow(state, reader):
+    log = state.with_name("a.log")
+    for text, new in [
+        ("a\nb", ["a", "b"]),
+        ("a\nb", []),
+        ("a\nbc", ["bc"]),
+        ("a\nbc\nd\n", ["d"]),
+        ("a\nbc\nd\n", []),
+    ]:
+        log.write_text(text)
+        os.utime(log, (0, 0))
+        assert await pf.checkpointed(reader, state).collect() == new
+
+
+@pytest.mark.parametrize("reader", ["< a.csv", "glob *.csv | getfiles"])
+@pytest.mark.parametrize("way", ["stream", "errors"])
+async def test_bad_rows_are_set_aside_once(state, reader, way):
+    if way == "stream":
+        flow = pf.pipe(f"(end ?) {reader} | c: fromcsv | field a ? c: | >> bad")
+    else:
+        errors = pf.map(lambda failed: failed.record) | ">> bad"
+        flow = reader | pf.stages.from_csv(errors=errors) | "field a"
+    rows = state.with_name("a.csv")
+    rows.write_text("a,b\n1,2\noops\n3,4\n")
+    assert await pf.checkpointed(flow, state).collect() == ["1", "3"]
+    rows.write_text("a,b\n1,2\noops\n3,4\nagain\n5,6\n")
+    assert await pf.checkpointed(flow, state).collect() == ["5"]
+    bad = state.with_name("bad").read_text().splitlines()
+    assert [line.split()[-1] for line in bad] == ["oops", "again"]

@@ -174,3 +174,23 @@ def test_a_wrong_option_is_named_at_once():
         pf.pool(pf.map(str), 2.5)
     with pytest.raises(TypeError, match="key is a function"):
         pf.pool(pf.map(str), 2, key="id")
+
+
+async def _letters():
+    yield "a"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        lambda: pf.source(letter for letter in "a"),
+        lambda: pf.source(map(str, "a"), executor="thread"),
+        lambda: pf.source(_letters()),
+    ],
+    ids=["generator", "threaded", "async"],
+)
+async def test_a_source_that_an_earlier_run_used_up_is_an_error(source):
+    flow = source()
+    assert await flow.collect() == ["a"]
+    with pytest.raises(pf.StageError, match="an earlier run has used up this source"):
+        await flow.collect()

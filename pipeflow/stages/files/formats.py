@@ -31,7 +31,7 @@ from ...graph.steps import require_plain
 from ...spec.scanner import suggestion
 from ...spec.signature import read_words
 from ...spec.strings import check_character
-from ..neighbours import checkpoint_before, is_given, next_takes, upstream
+from ..neighbours import counting_after, counting_before, is_given, next_takes, upstream
 from ..python.functions import map as map_stage
 from ..streams.routing import connector
 from ..streams.subroutines import check
@@ -77,18 +77,22 @@ def _parsing(
         if errors is None and not any(place.outputs[1:]):
             return parser(place, _fail)
         rows = connector() | as_stage(name, lambda: parser(place, _set_aside))
-        if errors is None:
-            good = label(as_stage(name, lambda: Select(lambda row: type(row) is not _BadText), 2))
-            bad = good | as_stage(name, lambda: Map(lambda row: row.error.numbered()))
-            flow = pipe(
-                rows | good | connector() if place.outputs[0] else rows | good, bad | connector(1)
-            )
-            return replaced_by([flow])
-        if any(place.outputs[1:]):
+        if errors is not None and any(place.outputs[1:]):
             raise SpecError(f"{name}: bad rows go to errors= or to output 1, not to both")
-        check(connector() | errors)
-        diverting = named(map_stage(_raise_if_bad, errors=errors), name)
-        return replaced_by([rows | diverting | connector()])
+        good = label(as_stage(name, lambda: Select(lambda row: type(row) is not _BadText), 2))
+        # A checkpoint behind this stage has it read the bad rows again, so they need a count too.
+        counting = counting_after(place)
+        bad: Flow[Any, Any] = good if counting is None else good | counting.stage(name)
+        if errors is None:
+            bad = bad | as_stage(name, lambda: Map(lambda row: row.error.numbered())) | connector(1)
+        else:
+            check(connector() | errors)
+            diverting = named(map_stage(_raise_if_bad, errors=errors), name)
+            if counting is None:
+                return replaced_by([rows | diverting | connector()])
+            bad |= diverting
+        kept = rows | good | connector() if place.outputs[0] else rows | good
+        return replaced_by([pipe(kept, bad)])
 
     return Placed(choose)
 
@@ -108,13 +112,11 @@ def from_json(*, errors: Errors = None) -> Placed[str | bytes, Any]:
 
 
 def _json_step(place: Place, on_bad: OnBad) -> Expand[Any, Any]:
-    if (settings := checkpoint_before(place)) is None:
+    if (counting := counting_before(place)) is None:
         return Expand(json_parser(on_bad))
 
     def resuming(io: IO[Any, Any]) -> AbstractAsyncContextManager[Any]:
-        checkpoint = io.subpipeline.run.shared[settings]
-        parse = json_parser(on_bad, lambda: (checkpoint.skipped_lines, checkpoint.skipped_file))
-        return nullcontext(parse)
+        return nullcontext(json_parser(on_bad, counting.counts(io).line))
 
     return Expand(json_parser(on_bad), open=resuming)
 

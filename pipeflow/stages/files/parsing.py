@@ -40,18 +40,15 @@ def _where(line: int, file: str | None) -> str:
 
 
 def json_parser(
-    on_bad: OnBad, skipped: Callable[[], tuple[int, str | None]] = lambda: (0, None)
+    on_bad: OnBad, place: Callable[[], tuple[int, str | None]] | None = None
 ) -> Callable[[Any], Sequence[Any]]:
-    """`skipped()` gives the count and the file of any lines that came before the first."""
+    """Where lines are being skipped, `place()` gives the number and the file of the latest."""
     scan = json.JSONDecoder().raw_decode
     number, has_begun = 0, False
     file: str | None = None
 
     def parse(line: Any) -> Sequence[Any]:
         nonlocal number, file, has_begun
-        if not number:
-            number, file = skipped()
-            has_begun = number > 0
         number += 1
         if type(line) is FirstLine:
             number, file, has_begun = 1, line.file, False
@@ -66,6 +63,9 @@ def json_parser(
             raise TypeError(f"a {type(line).__name__} is not text, so it has no JSON to read")
         if not line.strip():
             return ()
+        if place is not None:
+            number, file = place()
+            has_begun |= number > 1
         is_first, has_begun = not has_begun, True
         try:
             return (json.loads(line),)

@@ -9,14 +9,18 @@ from contextlib import aclosing
 from functools import partial
 from io import BufferedReader, FileIO
 from math import inf
-from typing import Final
+from typing import TYPE_CHECKING, Any, Final
 
 import anyio
 from anyio import to_thread
 
+from ...extend import IO
 from .compression import Unpacker, format_of
 from .encoding import KEEP_STRAY_BYTES, Decoding
 from .lines import LineDecoder
+
+if TYPE_CHECKING:
+    from ...compose.checkpoints.by_count import Counting
 
 # A trip to a thread costs as much as a few thousand lines; much more would not stay in the cache.
 BLOCK: Final = 1 << 18
@@ -87,6 +91,25 @@ def file_lines(path: str, decoder: LineDecoder) -> AsyncGenerator[list[str], Non
     if format := format_of(path):
         blocks = _unpacked(blocks, Unpacker(format, path))
     return lines_of(blocks, decoder)
+
+
+async def counted_lines(
+    io: IO[Any, Any], counting: "Counting", path: str, decoder: LineDecoder
+) -> AsyncGenerator[list[str], None]:
+    """`file_lines` before a checkpoint, which must not take half of a line for a record."""
+    counts = counting.counts(io)
+    await counts.begin_file(io, path)
+    blocks, block = file_blocks(path), b""
+    if format := format_of(path):
+        blocks = _unpacked(blocks, Unpacker(format, path))
+    async with aclosing(blocks):
+        async for block in blocks:
+            yield decoder.feed(block)
+            decoder.check()
+    line_end = b"\n" if b"\n" in block else b"\r"
+    is_ended = format or not block or block.rstrip(b"\0").endswith(line_end)  # UTF-16 has zeros
+    if is_ended or await counts.takes_unended_line(io, path):
+        yield decoder.finish()
 
 
 async def _unpacked(

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import aclosing
 from contextvars import Context
 from time import perf_counter
-from typing import Any, Final
+from typing import TYPE_CHECKING, Any, Final
 
 from anyio import to_thread
 
@@ -13,7 +13,10 @@ from ...extend import IO
 from .compression import format_of
 from .encoding import Decoding
 from .lines import FirstLine, LineDecoder
-from .reading import file_lines, small_file
+from .reading import counted_lines, file_lines, small_file
+
+if TYPE_CHECKING:
+    from ...compose.checkpoints.by_count import Counting
 
 # Seconds. A trip to a thread costs ten times as much as a small file that the system has cached.
 # So while files come quicker than this they are read in the event loop, and otherwise in a thread.
@@ -24,10 +27,16 @@ class FileReader:
     """Gives the lines of each file to a running `ExpandInParts`."""
 
     def __init__(
-        self, io: IO[Any, str], decoding: Decoding, *, marks_crlf: bool, marks_first: bool
+        self,
+        io: IO[Any, str],
+        decoding: Decoding,
+        *,
+        marks_crlf: bool,
+        marks_first: bool,
+        counting: "Counting | None",
     ) -> None:
         self.has_more = False
-        self._io, self._decoding = io, decoding
+        self._io, self._decoding, self._counting = io, decoding, counting
         self._marks_crlf, self._marks_first = marks_crlf, marks_first
         self._is_quick = self._is_at_top = False
         self._blocks: AsyncGenerator[Iterable[str], None] | None = None
@@ -61,12 +70,16 @@ class FileReader:
         self, name: str, decoder: LineDecoder
     ) -> AsyncGenerator[Iterable[str], None]:
         data = None
-        if not (self._is_quick or format_of(name)):
+        if not (self._is_quick or format_of(name) or self._counting):
             data = await to_thread.run_sync(self._timed, name)
         if data is not None:
             yield self._whole(name, decoder, data)
             return
-        async with aclosing(file_lines(name, decoder)) as blocks:
+        if self._counting is None:
+            blocks = file_lines(name, decoder)
+        else:
+            blocks = counted_lines(self._io, self._counting, name, decoder)
+        async with aclosing(blocks):
             async for lines in blocks:
                 yield self._marked(name, lines)
 

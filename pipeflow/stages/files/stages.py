@@ -12,14 +12,14 @@ from anyio import to_thread
 from ...errors import SpecError
 from ...extend import IO, ExpandInParts, Place, Placed, Scanner, Source, Work, builtin
 from ...spec.strings import require_string
-from ..neighbours import next_takes
+from ..neighbours import counting_after, next_takes
 from .compression import Format, format_of
 from .encoding import Decoding, decoding_of, encoding_at, encoding_of
 from .extension import Extension
 from .following import followed_lines
 from .globbing import matching_files
 from .lines import CrlfLine, FirstLine, LineDecoder
-from .reading import file_blocks, file_lines, standard_input_lines
+from .reading import counted_lines, file_blocks, file_lines, standard_input_lines
 from .replacement import Replacement
 from .several import FileReader
 from .targets import Stream, is_stream, standard_output
@@ -115,11 +115,11 @@ def _decoder(place: Place, decoding: Decoding, name: str) -> LineDecoder:
 
 
 def _reading(
-    name: str, blocks: Callable[[Place], AsyncGenerator[Any, None]], *, many: bool
+    name: str, blocks: Callable[[Place, IO[Any, Any]], AsyncGenerator[Any, None]], *, many: bool
 ) -> Placed[Any, Any]:
     def choose(place: Place) -> Work[Any, Any]:
         _check_access(name, "read", (name, os.R_OK))
-        return Source(lambda io: blocks(place), asynchronous=True, blocks=many)
+        return Source(lambda io: blocks(place, io), asynchronous=True, blocks=many)
 
     return Placed(choose)
 
@@ -170,9 +170,14 @@ def read_file(
         => fig
     """
     name, decoding = _name_of(path), decoding_of(encoding, keep_stray_bytes)
-    return _reading(
-        name, lambda place: file_lines(name, _decoder(place, decoding, name)), many=True
-    )
+
+    def lines(place: Place, io: IO[Any, Any]) -> AsyncGenerator[list[str], None]:
+        decoder = _decoder(place, decoding, name)
+        if (counting := counting_after(place)) is not None:
+            return counted_lines(io, counting, name, decoder)
+        return file_lines(name, decoder)
+
+    return _reading(name, lines, many=True)
 
 
 @builtin(">", effects=True, keeps_receipts=True, operands=_path_operand)
@@ -227,9 +232,10 @@ def getfiles(
 
     def choose(place: Place) -> Work[FilePath, str]:
         crlf, first = next_takes(place, CrlfLine), next_takes(place, FirstLine)
-        return ExpandInParts(
-            lambda io: nullcontext(FileReader(io, decoding, marks_crlf=crlf, marks_first=first))
+        reader = partial(
+            FileReader, marks_crlf=crlf, marks_first=first, counting=counting_after(place)
         )
+        return ExpandInParts(lambda io: nullcontext(reader(io, decoding)))
 
     return Placed(choose)
 
@@ -330,7 +336,7 @@ def read_bytes(path: FilePath) -> Placed[Any, bytes]:
         => b'fig\\n'
     """
     name = _name_of(path)
-    return _reading(name, lambda place: file_blocks(name), many=False)
+    return _reading(name, lambda place, io: file_blocks(name), many=False)
 
 
 @builtin("WRITEBYTES", effects=True, keeps_receipts=True, operands=_path_operand)

@@ -2,7 +2,15 @@
 
 import inspect
 import os
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Iterator,
+)
 from contextlib import aclosing, nullcontext
 from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
@@ -13,6 +21,7 @@ from ...extend import IO, Delay, Map, Select, Source, builtin, named
 from ...flow import Flow
 from ...flow_types import Selection
 from ...graph.steps import ExpandInParts
+from .reuse import guarded_against_reuse
 
 if TYPE_CHECKING:
     from ...compose.calls.settings import Options
@@ -34,6 +43,7 @@ def source(
     *,
     executor: Literal["thread"] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
+    key: Callable[[B], object] | None = None,
     ack: Callable[[B], object] | None = None,
     nack: Callable[[B, BaseException], object] | None = None,
     keep_alive: Callable[[B], object] | None = None,
@@ -49,17 +59,24 @@ def source(
     Meanwhile `keep_alive(message)` is called every second, or `keep_alive_every` seconds. All may
     be plain or async. At most `window` messages, by default 1,000, are unsettled at a time.
 
-    `checkpoint` names a file that keeps the count of the leading records that are finished, so
-    that a new run skips them. The source must then give the same records in each run.
+    `checkpoint` names a file that keeps what is finished, so that a new run skips it. With `key`, a
+    plain function, it keeps the keys of those records. Without, it keeps the count of the leading
+    ones, and refuses a source that does not begin with the same records again.
     """
     if not isinstance(records, AsyncIterable | Iterable) and not hasattr(records, "__getitem__"):
         hint = '; give it the records of "async with flow.open()"' * isinstance(records, Flow)
         raise TypeError(f"source needs an iterable or an async iterable, not {records!r}{hint}")
+    if key is not None and checkpoint is None:
+        raise ValueError("key says what a checkpoint knows a record by, so it needs checkpoint=")
     callbacks = ack, nack, keep_alive, keep_alive_every, window
     if any(each is not None for each in callbacks):
         from ...compose.delivery.callbacks import Callbacks, acknowledged_source
 
         return acknowledged_source(records, Callbacks(*callbacks), executor, checkpoint)
+    if isinstance(records, AsyncGenerator) or (
+        isinstance(records, Iterator) and not isinstance(records, AsyncIterable)
+    ):
+        records = guarded_against_reuse(records)
     if executor is None:
         flow = _source(records)
     else:
@@ -68,9 +85,11 @@ def source(
         flow = threaded_source(records, executor)
     if checkpoint is None:
         return flow
-    from ...compose.delivery.checkpoint import CheckpointSettings, checkpointed
+    from ...compose.checkpoints.by_count import skipping_count
+    from ...compose.checkpoints.by_key import skipping_keys
 
-    return flow | checkpointed(CheckpointSettings(os.fspath(checkpoint)))
+    path = os.fspath(checkpoint)
+    return flow | (skipping_count(path) if key is None else skipping_keys(path, key))
 
 
 @builtin("source", inputs=0, in_specs=False)

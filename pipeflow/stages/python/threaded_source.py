@@ -29,7 +29,10 @@ async def _blocks(io: IO[Any, Any], records: Iterable[Any]) -> AsyncIterator[Ite
         while queue.items:
             yield from queue.take(last=io._stage.life.finishing)
 
-    async with provided(io, queue, lambda run: Executor(run, "source", queue.fill)) as executor:
+    def fill(records: Iterable[Any]) -> None:
+        queue.fill(iter(records))
+
+    async with provided(io, queue, lambda run: Executor(run, "source", fill)) as executor:
         reading = executor.submit(records, bell.ring, copy_context())
         try:
             while queue.items or not reading.done:

@@ -1,0 +1,52 @@
+"""The stage of a checkpoint that keeps the key of each finished record."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, Final
+
+from ...core.io import IO
+from ...core.receipts import Receipt
+from ...declare import builtin
+from ...flow import Flow
+from ...graph.steps import Select
+from ..keys import check_key_function
+from .checkpoint import CheckpointFile
+from .forms import stored_key
+from .storage import Database
+
+KEYS: Final = "the keys of finished records"
+MAX_UNSAVED: Final = 100_000  # keys
+
+
+def skipping_keys(path: str, key: Callable[[Any], object]) -> Flow[Any, Any]:
+    check_key_function(key)
+    return _by_key(CheckpointFile(path, KEYS), key)
+
+
+@builtin("checkpoint", needs=lambda file, _: [file], resumes=lambda *_: None, in_specs=False)
+def _by_key(file: CheckpointFile, key_of: Callable[[Any], object]) -> Select[Any]:
+    def opened(io: IO[Any, Any]) -> nullcontext[Callable[[Any], object]]:
+        checkpoint = file.open(io)
+        assert isinstance(checkpoint.store, Database)
+        has_keys, is_finished = checkpoint.store.has_keys, checkpoint.store.has
+        finished = checkpoint.finished_keys
+
+        def settled(receipt: Receipt) -> None:
+            if receipt.error is None:
+                finished.append(receipt.tag)
+
+        def admit(record: Any) -> object:
+            key = key_of(record)
+            if not (type(key) is str and key.isascii() and key.isprintable()):
+                key = stored_key(key)
+            if (has_keys and checkpoint.is_saving) or len(finished) > MAX_UNSAVED:
+                return admit_later(key)
+            return None if has_keys and is_finished(key) else Receipt(settled, key)
+
+        async def admit_later(key: str | int) -> Receipt | None:
+            await checkpoint.wait_for_store(io, MAX_UNSAVED)
+            return None if is_finished(key) else Receipt(settled, key)
+
+        return nullcontext(admit)
+
+    return Select(bool, awaits=True, open=opened, gives_receipts=True)
