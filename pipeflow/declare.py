@@ -37,6 +37,7 @@ class Traits(TypedDict, total=False):
     acknowledges: bool
     retries: bool
     merges: bool
+    selects: bool
     takes: tuple[type, ...]
     gives: tuple[type, ...]
     stateless: bool

@@ -109,7 +109,8 @@ class Subpipeline:
         `ends` says, by side, what the connectors stand for, if not for the issuer's streams.
         """
         nodes, mode = graph.nodes, self.run.mode
-        works = [node.work() for node in nodes]
+        shared: dict[Any, Any] = {}
+        works = [node.work(shared) for node in nodes]
         plan, operands = plan_for(graph, works, fuse=mode.fuse)
         connections = []
         for number, side, stream in plan.connectors:

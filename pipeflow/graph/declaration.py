@@ -46,6 +46,7 @@ class Declaration:
     acknowledges: bool = False  # it gives receipts without end, and watches `io.stopping` itself
     retries: bool = False  # it writes a refused record elsewhere, so a refusal fails no receipt
     merges: bool = False  # it passes on each record from any input, unchanged and undelayed
+    selects: bool = False  # it writes only records that it has read, unchanged
     takes: tuple[type, ...] = ()  # special kinds of record that its neighbour may send it
     gives: tuple[type, ...] = ()  # the kinds of record that it writes, if they are known
     in_specs: bool = True  # a specification can name it

@@ -114,17 +114,20 @@ class Node:
 
     @property
     def place(self) -> Place:
-        connected = tuple(map(bool, self.inputs)), tuple(map(bool, self.outputs))
-        return Place(*connected, self.stream_ids, self)
+        return self._place_with({})
 
-    def work(self) -> Work[Any, Any]:
-        """Its work for one run. Raises `SpecError`."""
+    def _place_with(self, shared: dict[Any, Any]) -> Place:
+        connected = tuple(map(bool, self.inputs)), tuple(map(bool, self.outputs))
+        return Place(*connected, self.stream_ids, self, shared)
+
+    def work(self, shared: dict[Any, Any] | None = None) -> Work[Any, Any]:
+        """Its work for one run, whose `Place` has `shared`. Raises `SpecError`."""
         if self._shared_work is not None:
             return self._shared_work
         try:
             work = self.call.work()
             while isinstance(work, Placed):
-                work = work.choose(self.place)
+                work = work.choose(self._place_with({} if shared is None else shared))
         except SpecError as error:
             if error.text is None and self.use.text is not None:
                 raise self.use.error(error.reason) from error.__cause__

@@ -249,6 +249,8 @@ class Place:
     outputs: tuple[bool, ...]
     stream_ids: dict[str, int]
     node: Any = field(default=None, compare=False, repr=False)  # in the graph, to see neighbours
+    # For the stages that start together, to leave things for one another.
+    shared: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def first(self) -> bool:

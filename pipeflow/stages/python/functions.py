@@ -102,7 +102,7 @@ def _map(function: Callable[[Any], Any]) -> Map[Any, Any]:
     return Map(function, awaits=True)
 
 
-@builtin("filter", outputs=2, stateless=True, discards_output=True, in_specs=False)
+@builtin("filter", selects=True, outputs=2, stateless=True, discards_output=True, in_specs=False)
 def _filter(function: Callable[[Any], object]) -> Select[Any]:
     return Select(function, awaits=True)
 

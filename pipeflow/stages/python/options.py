@@ -73,7 +73,7 @@ def _map(settings: CallSettings) -> Work[Any, Any]:
     return _calling(settings, write) if settings.executor else Placed(step)
 
 
-@builtin("filter", **_TRAITS | {"outputs": 2})
+@builtin("filter", **_TRAITS | {"outputs": 2, "selects": True})
 def _filter(settings: CallSettings) -> Placed[Any, Any]:
     def choose(place: Place) -> Work[Any, Any]:
         async def route(io: IO[Any, Any], record: Any, passed: object, hold: Hold) -> None:

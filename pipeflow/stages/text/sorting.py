@@ -35,7 +35,7 @@ def _sort_operands(scanner: Scanner) -> dict[str, Any]:
     return read_order(scanner) | ({mode: True} if mode else {})
 
 
-@builtin("SORT", operands=_sort_operands, delay=Delay.ALL, traffic=Traffic("sort"))
+@builtin("SORT", selects=True, operands=_sort_operands, delay=Delay.ALL, traffic=Traffic("sort"))
 def sort(
     key: SortKeyLike | Sequence[SortKeyLike] | None = None,
     *,
@@ -125,7 +125,7 @@ def _unique_delay(key: object = None, *, keep: Keep = "last", **options: Any) ->
     return {"first": Delay.NONE, "pairwise": Delay.MAYBE_ONE}.get(keep, Delay.ONE)
 
 
-@builtin("UNIQue", positional=True, outputs=2, operands=_unique_operands, delay=_unique_delay)
+@builtin("UNIQue", selects=True, positional=True, outputs=2, operands=_unique_operands, delay=_unique_delay)
 def unique(
     key: KeyLike | None = None,
     *,

@@ -49,6 +49,7 @@ def _traffic(stream: int, count: int | None = 1, *, last: bool = False, **_: boo
 
 @builtin(
     "TAKE",
+    selects=True,
     positional=True,
     outputs=2,
     operands=_operands,
@@ -74,6 +75,7 @@ def take(count: int | None = 1, *, last: bool = False, characters: bool = False)
 
 @builtin(
     "DROP",
+    selects=True,
     positional=True,
     outputs=2,
     operands=_operands,
