@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from ..compose.enclosing import calls_in
 from ..extend import Place
 from ..graph.declaration import INPUT, OUTPUT
 from ..graph.graph import Node, Port
@@ -42,6 +43,15 @@ def is_given(place: Place, kind: type) -> bool:
         for end in place.node.ends(INPUT)
         if end is not None
     )
+
+
+def maker_of_input(place: Place) -> Node | None:
+    """The nearest stage before this one that does not just pass records on."""
+    for node in upstream(place):
+        kinds = [call.declaration for call in calls_in([node])]
+        if not all(kind.selects or kind.merges or kind.inner or kind.hidden for kind in kinds):
+            return node
+    return None
 
 
 def upstream(place: Place) -> Iterator[Node]:

@@ -2,6 +2,8 @@
 
 import csv
 import io
+import pickle
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -35,13 +37,15 @@ def test_json_lines_may_be_blank_indented_or_bytes():
         ("fromcsv", ["a,b", "1,2", "1,2,3"], "line 3 has 3 fields, but the header has 2"),
         ("fromcsv", ["a,b", '1,"2', "3,4"], "line 2 opens a quotation that is not closed"),
         ("fromcsv", ["a,b", '"1"x,2'], "line 2 is not valid CSV"),
-        ("fromcsv", ["a,b\r1,2\r"], "carriage returns"),
+        ("fromcsv", ["name;price, EUR;n", "fig;1,5;3"], "parted by ',' or by ';'"),
+        ("fromcsv noheader", ["fig;1,5"], "parted by ',' or by ';'.*separator ;"),
+        ("fromcsv noheader", ["Sales", "a|b"], "line 2 .* or by '[|]'.*separator 7c"),
         ("fromcsv", ["a,a"], "two columns named 'a'"),
         ("fromcsv", ["name;price, EUR", "fig;1,5"], "parted by ',' or by ';'"),
-        ("fromcsv", ["Sales", "", "a,b", "1,2"], 'title, put "drop 1"'),
+        ("fromcsv", ["Sales", "", "a,b", "1,2"], 'title, put "drop 2"'),
         ("fromcsv", ["Sales", "a;b", "1;2"], 'title, put "drop 1"'),
         ("fromcsv", ["Sales,,", "a,b,c", "1,2,3"], 'title, put "drop 1"'),
-        ("fromcsv", ["Sales, 2026", "a,b,c", "1,2,3"], "title above the header"),
+        ("fromcsv", ["Sales, 2026", "a,b,c", "1,2,3"], 'title, put "drop 1"'),
         ("fromcsv", ["a,b", "1,2", "b,a", "2,1"], "line 3 looks like the header of another file"),
         ("strip | fromcsv", ["a,b", "1,2", "a,b"], "line 3 looks like the header of another file"),
         ("fromcsv", ["a,b", "1,2", "Smith, J,"], "line 3 has 3 fields"),
@@ -149,6 +153,102 @@ def test_a_long_field_passes_and_the_librarys_limit_is_left_alone():
     lines, limit = ["a,b", '1,"' + "x," * 100_000, 'y"'], csv.field_size_limit()
     assert through("fromcsv | tocsv", lines) == ["a,b", "\n".join(lines[1:])]
     assert csv.field_size_limit() == limit
+
+
+@pytest.mark.parametrize("separator", ",;")
+@pytest.mark.parametrize(
+    "titles",
+    [
+        ["Sales", "First quarter"],
+        ["Sales, 2026", "Region, North", ""],
+        ["Sales{0}{0}", "First quarter{0}{0}"],
+        ["Sales", "", "Printed on Monday, by Ann", ""],
+    ],
+)
+@pytest.mark.parametrize("rows", [1, 500])
+def test_titles_are_named_although_bad_rows_are_set_aside(titles, separator, rows):
+    lines = [line.format(separator) for line in [*titles, "a{0}b{0}c", *["1{0}2{0}3"] * rows]]
+    with pytest.raises(pf.StageError, match=r"line 1, 'Sales.*title, put .drop"):
+        through(stages.from_csv(errors="hole"), lines)
+    assert len(through(f"drop {len(titles)} | fromcsv", lines)) == rows
+
+
+def test_bad_rows_near_the_top_make_no_title_of_the_header():
+    lines = ["a,b", "1,2,3", "4,5,6", "7,8"]
+    assert through(stages.from_csv(errors="hole"), lines) == [{"a": "7", "b": "8"}]
+    assert through(stages.from_csv(header=True, errors="hole"), lines[:3]) == []
+    assert through("fromcsv header", ["to", "ann;bo"]) == [{"to": "ann;bo"}]
+
+
+def test_without_a_header_the_one_separator_that_shows_is_used():
+    assert through("fromcsv noheader", ["fig|1", 'a,b|"2|3"']) == [["fig", "1"], ["a,b", "2|3"]]
+    assert through("fromcsv noheader separator ;", ["fig;1,5"]) == [["fig", "1,5"]]
+
+
+@pytest.mark.parametrize("name", ["street", "street\nand number"])
+def test_rows_may_end_in_cr_although_a_cell_has_a_line_feed(tmp_path, name):
+    (tmp_path / "f").write_text(f'id,"{name}"\r1,"Main St\n12"\r2,"a\rb\r\nc"\r3,d\r')
+    rows = (stages.read_file(tmp_path / "f") | "fromcsv").collect_sync()
+    assert [row[name] for row in rows] == ["Main St\n12", "a\rb\r\nc", "d"]
+
+
+def test_an_open_quotation_is_refused_within_a_limit_of_lines(monkeypatch):
+    monkeypatch.setattr("pipeflow.stages.files.csv_reading.MAX_ROW_LINES", 10)
+    lines = iter(["a,b", "1,2", '3,"4', *["5,6"] * 100])
+    with pytest.raises(pf.StageError, match=r"line 3 opens a quotation.*within 10 lines"):
+        through("fromcsv", lines)
+    assert len(list(lines)) == 90
+
+
+@pytest.mark.parametrize("plain", [False, True])
+@pytest.mark.parametrize("rows", [[], ["1,2"]])
+def test_the_header_survives_stages_that_select(rows, plain):
+    never = pf.filter(lambda row: False)
+    for parser in "fromcsv", stages.from_csv(errors="hole"):
+        for selecting in never, "drop 1 | take 5 | copy", pf.pool(never, 2):
+            assert through(pf.pipe(parser) | selecting | "tocsv", ["a,b", *rows], plain) == ["a,b"]
+    assert through("fromcsv" | never | pf.map(dict) | "tocsv", ["a,b", *rows], plain) == []
+
+
+def test_text_that_a_spreadsheet_would_run_is_written_as_text():
+    formulas = ["=1+1", "+A1", "-2+3", "@SUM(A1)", "\t=1", "'=1"]
+    others = ["-5", "+1.5e3", "-1,5", "-", "a=1", "'tis", "'-5"]
+    rows = [{"=h": cell, "n": "-1"} for cell in formulas + others]
+    lines = through("tocsv", rows)
+    assert [row[0] for row in csv.reader(lines)] == [f"'{c}" for c in ["=h", *formulas]] + others
+    assert through("fromcsv", lines) == rows
+    assert through("tocsv raw", [["=1", -2]]) == ["=1,-2"]
+    assert through("fromcsv raw", ["a,b", "'=1,2", "'=1,2"]) == [{"a": "'=1", "b": "2"}] * 2
+
+
+@pytest.mark.parametrize("name", ["f.csv", "f.csv.gz"])
+@pytest.mark.parametrize("plain", [False, True])
+def test_rows_that_are_appended_join_the_files_table(tmp_path, name, plain):
+    appending = "tocsv" | stages.append_file(tmp_path / name)
+    through("fromcsv" | appending, ["a,b"], plain)
+    for rows in [{"a": 1, "b": 2}], [{"b": 'x,"\n', "a": 3}], [{"b": 4}], []:
+        through(appending, rows, plain)
+    with pytest.raises(pf.StageError, match="has no column 'c'"):
+        through(appending, [{"a": 5, "c": 6}], plain)
+    lines = stages.read_file(tmp_path / name).collect_sync()
+    assert lines == ["a,b", "1,2", '3,"x,""', '"', ",4"]
+
+
+def test_a_table_from_a_spreadsheet_is_extended(tmp_path):
+    Path(path := tmp_path / "f").write_bytes(b'\xef\xbb\xbf"b","a"\r\n1,2')
+    through("tocsv" | stages.append_file(path), [{"a": 4, "b": 3}])
+    assert path.read_bytes() == b'\xef\xbb\xbf"b","a"\r\n1,2\n3,4\n'
+
+
+def test_a_number_keeps_all_its_digits():
+    line = '{"at":1700000000.123456789,"more":[0.10000000000000000001,1e400,1e-400,0.1,7,"é"]}'
+    assert through("fromjson | tojson", [line]) == [line]
+    assert through("fromjson | field at", [line]) == ["1700000000.123456789"]
+    [row] = pickle.loads(pickle.dumps(through("fromjson", [line])))
+    assert through("tocsv noheader", [[row["at"], row["at"] + 1]]) == [
+        "1700000000.123456789,1700000001.1234567"
+    ]
+    assert through("tojson", [{1: (row["at"], None)}]) == ['{"1":[1700000000.123456789,null]}']
 
 
 def test_a_cell_that_is_not_text_is_json():

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import pipeflow as pf
 
-AWKWARD = "ab ,;\t|\"'\n\r\\é\u2028\x0c\x00\ufeff🍋"
+AWKWARD = "a=1 ,;\t|\"'\n\r\\é\u2028\x0c\x00\ufeff🍋"
 ROUTES = st.sampled_from(["file", "file.gz", "console"])
 JSON = st.recursive(
     st.none()
@@ -61,11 +61,11 @@ def read(text, route, rest):
 
 
 @quick
-@given(tables(st.text(AWKWARD.replace("\r", ""), max_size=3)), ROUTES)
+@given(tables(st.text(AWKWARD.replace("\r", "").replace("\0", ""), max_size=3)), ROUTES)
 def test_what_tocsv_writes_is_read_back_by_the_library_and_by_fromcsv(rows, route):
-    text = written(pf.source(rows) | "tocsv", route)
+    text = written(pf.source(rows) | "tocsv raw", route)
     assert list(csv.DictReader(io.StringIO(text, newline=""))) == rows
-    assert read(text, route, "fromcsv") == rows
+    assert read(written(pf.source(rows) | "tocsv", route), route, "fromcsv") == rows
 
 
 @quick
@@ -81,7 +81,7 @@ def test_what_the_library_writes_is_read_by_fromcsv(rows, route, separator, quot
     ]
     # Nothing shows the separator of a single column.
     option = f"separator {ord(separator):02x}" * (len(rows[0]) == 1)
-    assert read(text.getvalue(), route, f"fromcsv {option}") == expected
+    assert read(text.getvalue(), route, f"fromcsv raw {option}") == expected
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n"])

@@ -51,10 +51,10 @@ def encoding_at(place: Place, name: str | None) -> str:
     """The encoding in which a stage writes, if it was given the argument `name`."""
     if name is None and defaults.get().writing != "utf-8":
         for node in upstream(place):
-            gives = node.call.declaration.gives
-            if JsonText in gives:
+            kind = node.call.declaration
+            if JsonText in kind.gives:
                 return "utf-8"
-            if node.call.declaration.takes:  # a parser or a formatter, which made other text of it
+            if kind.takes and not kind.selects:  # a parser, after which it is JSON no longer
                 break
     return encoding_of(name or defaults.get().writing)
 

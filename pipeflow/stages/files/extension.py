@@ -16,6 +16,7 @@ from anyio import to_thread
 from ...disk import sync_directory, sync_file
 from ...extend import IO
 from .compression import Format, Unpacker
+from .csv_writing import Heading
 from .lines import refuse_other_data
 from .reading import BLOCK
 from .targets import NEW_FILE, Encoder, write_all
@@ -36,8 +37,14 @@ class Extension(Target):
         self._format = format
         self._synced_file: int | None = None
         self._can_track_lock = True
+        self._heading: Heading | None = None
         # Of a compressed file: its inode, how far it is known to be whole, and its text's two ends.
         self._checked = _NOTHING_CHECKED
+
+    def keeps_heading(self, first: object) -> bool:
+        if type(first) is Heading:
+            self._heading = first
+        return self._heading is not None
 
     @asynccontextmanager
     async def exclusively(self, io: IO[Any, Any] | None) -> AsyncIterator[None]:
@@ -97,25 +104,34 @@ class Extension(Target):
                     self._synced_file = status.st_ino
 
     def _continuation(self, file: FileIO, status: os.stat_result, text: str) -> bytes:
-        if not text and (status.st_size or not self._format):
+        if not (text or self._heading) and (status.st_size or not self._format):
             return b""
         encoder = Encoder(self._encoding, self._format)
+        start = end = line_end = b""
         if status.st_size:
             # A byte order mark comes only at the start.
             mark, line_end = encoder.encode(""), encoder.encode("\n")
             start, end = self._ends(file, status) if file.readable() else (b"", b"")
             refuse_other_data(start, self._encoding, f'"{self._path}"')
-            if self._encoding == "utf-8":
-                mark = codecs.BOM_UTF8
-            if start.removeprefix(mark) and not end.endswith(line_end):
-                text = "\n" + text
+            if start == (codecs.BOM_UTF8 if self._encoding == "utf-8" else mark):
+                start = b""
+        if self._heading is not None:
+            text = self._in_table(self._heading, text, start)
+        if text and start and not end.endswith(line_end):
+            text = "\n" + text
         return encoder.pack(text, is_last=True)
+
+    def _in_table(self, heading: Heading, rows: str, start: bytes) -> str:
+        if (top := start.decode(self._encoding, "replace").removeprefix("\ufeff")).strip():
+            return heading.fit(rows, top, str(self._path))
+        return f"{heading}\n{rows}"
 
     def _ends(self, file: FileIO, status: os.stat_result) -> tuple[bytes, bytes]:
         """How the text in the file begins and ends."""
         descriptor, size = file.fileno(), status.st_size
+        sample = _SAMPLE if self._heading is None else BLOCK
         if self._format is None:
-            return os.pread(descriptor, _SAMPLE, 0), os.pread(descriptor, 4, max(size - 4, 0))
+            return os.pread(descriptor, sample, 0), os.pread(descriptor, 4, max(size - 4, 0))
         # Unpacking also finds a damaged member, behind which no line could be read.
         inode, known, start, end = self._checked
         if inode != status.st_ino or known >= size:
@@ -124,7 +140,7 @@ class Extension(Target):
         try:
             for offset in range(known, size, BLOCK):
                 for block in unpacker.feed(os.pread(descriptor, BLOCK, offset), BLOCK):
-                    start, end = start or block[:_SAMPLE], (end + block)[-4:]
+                    start, end = start or block[:sample], (end + block)[-4:]
             unpacker.finish()
         except ValueError:
             if not known:

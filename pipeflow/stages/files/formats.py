@@ -1,21 +1,20 @@
 """JSON Lines and CSV, in and out."""
 
-import csv
 import json
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from operator import itemgetter
-from types import SimpleNamespace
-from typing import Any, Final
+from typing import Any
 
 from ...compose.calls.failures import Failed
 from ...errors import SpecError
 from ...extend import (
     IO,
     Delay,
+    Error,
     Expand,
     Map,
+    Node,
     Place,
     Placed,
     Regroup,
@@ -31,19 +30,27 @@ from ...graph.steps import require_plain
 from ...spec.scanner import suggestion
 from ...spec.signature import read_words
 from ...spec.strings import check_character
-from ..neighbours import counting_after, counting_before, is_given, next_takes, upstream
+from ..neighbours import (
+    counting_after,
+    counting_before,
+    downstream,
+    is_given,
+    maker_of_input,
+    next_takes,
+    upstream,
+)
 from ..python.functions import map as map_stage
 from ..streams.routing import connector
 from ..streams.subroutines import check
 from ..text.two_outputs import Outputs, as_stage, replaced_by
-from .encoding import KEEP_STRAY_BYTES, JsonText
+from .bad_rows import BadRow, OnBad
+from .csv_reading import CsvParser
+from .csv_writing import CsvWriter, Heading, as_text
+from .encoding import JsonText
+from .json_text import json_parser, json_writer
 from .lines import CrlfLine, FirstLine
-from .parsing import SEPARATORS, BadRow, CsvParser, Header, OnBad, json_parser
 
 Errors = Flow[Any, Any] | str | None
-
-_SURROGATE: Final = re.compile("[\ud800-\udfff]")
-_ESCAPES: Final = str.maketrans({"\\": r"\\", "\t": r"\t", "\n": r"\n", "\r": r"\r"})
 
 
 class _BadText(str):
@@ -121,24 +128,6 @@ def _json_step(place: Place, on_bad: OnBad) -> Expand[Any, Any]:
     return Expand(json_parser(on_bad), open=resuming)
 
 
-def _json_writer(default: Callable[[Any], Any] | None) -> Callable[[Any], str]:
-    encode = json.JSONEncoder(
-        ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=default
-    ).encode
-
-    def write(value: Any) -> str:
-        try:
-            text = encode(value)
-        except ValueError as error:
-            if "float" in str(error):
-                raise ValueError("NaN and infinity are not JSON compliant") from None
-            raise
-        # Half of a pair, or a stray byte: UTF-8 has no form for either.
-        return text if text.isascii() else _SURROGATE.sub(lambda c: ascii(c[0])[1:-1], text)
-
-    return write
-
-
 @builtin("TOJSON", gives=(str, JsonText), operands=lambda scanner: {})
 def to_json(*, default: Callable[[Any], Any] | None = None) -> Map[Any, str]:
     """Write each record as one line of JSON.
@@ -157,31 +146,25 @@ def to_json(*, default: Callable[[Any], Any] | None = None) -> Map[Any, str]:
             return value.as_json(default)
         return json.JSONEncoder().default(value) if default is None else default(value)
 
-    return Map(_json_writer(convert))
-
-
-_nested_json: Final = _json_writer(str)
-
-
-def _as_text(value: object) -> str:
-    """A value as a cell of a table."""
-    if type(value) in (str, int, float):
-        return str(value)
-    if value is None:
-        return ""
-    if isinstance(value, bool | dict | list | tuple):
-        return _nested_json(value)
-    return value.decode(errors=KEEP_STRAY_BYTES) if isinstance(value, bytes) else str(value)
+    return Map(json_writer(convert))
 
 
 def _csv_operands(scanner: Scanner) -> dict[str, Any]:
     found: dict[str, Any] = {}
-    while option := scanner.keyword("HEADER", "NOHEADER", "SEParator"):
+    while option := scanner.keyword("HEADER", "NOHEADER", "SEParator", "RAW"):
         if option == "separator":
             found[option] = scanner.require(scanner.character(), "one character")
+        elif option == "raw":
+            found[option] = True
         else:
             found["header"] = option == "header"
     return found
+
+
+def _columns(place: Place, node: Node | None) -> list[str]:
+    """The names in the dicts that `node` writes in this run, as far as it has said."""
+    columns: list[str] = place.shared.setdefault((_columns, node), [])
+    return columns
 
 
 def _check_separator(separator: str) -> None:
@@ -196,21 +179,30 @@ def _check_separator(separator: str) -> None:
     outputs=2,
     delay=Delay.SOME,
     takes=(FirstLine, CrlfLine),
+    gives=(dict,),
     operands=_csv_operands,
 )
 def from_csv(
-    *, header: bool = True, separator: str | None = None, errors: Errors = None
+    *,
+    header: bool | None = None,
+    separator: str | None = None,
+    raw: bool = False,
+    errors: Errors = None,
 ) -> Placed[str, Any]:
     """Read lines of CSV, and write each row as a dict; with NOHEADER, as a list.
 
-    Unless it is given, the separator is the comma, semicolon, tab or bar that the header shows. A
-    quoted field may span lines, and empty rows are passed over. A row that is not valid, or has
+    Unless it is given, the separator is the comma, semicolon, tab or bar that the file shows. If
+    that is not certain, or the first row looks like a title, the stage fails and asks. HEADER says
+    that the first row is the header, whatever follows. The apostrophe that `tocsv` puts before a
+    formula is taken off, unless RAW is given.
+
+    A quoted field may span lines, and empty rows are passed over. A row that is not valid, or has
     more or fewer fields than the header, fails the stage. If output 1 is connected, the row goes
     there instead, behind its line number and a colon. From Python, `errors` takes a flow for such
     rows, as in `pf.map`.
 
     Syntax:
-        FROMCSV [{HEADER, NOHEADER}] [SEParator xorc]
+        FROMCSV [{HEADER, NOHEADER}] [SEParator xorc] [RAW]
 
     Example:
         literal fig,"soft, sweet"| literal name,notes| fromcsv
@@ -225,25 +217,31 @@ def from_csv(
             on_bad,
             header=header,
             separator=separator,
+            raw=raw,
             may_repeat=lambda same_order: from_file or (same_order and from_source),
-            reports_header=next_takes(place, Header),
+            columns=_columns(place, place.node),
         )
         return Regroup(rows.add, rows.finish, lambda: rows.unfinished)
 
     return _parsing("fromcsv", parser, errors)
 
 
-@builtin("TOCSV", positional=True, takes=(Header, dict), gives=(str,), operands=_csv_operands)
+@builtin("TOCSV", positional=True, takes=(dict,), gives=(str,), operands=_csv_operands)
 def to_csv(
-    *, header: bool = True, separator: str = ",", columns: Sequence[str] | None = None
-) -> Step[Mapping[str, Any] | Iterable[Any], str]:
+    *,
+    header: bool = True,
+    separator: str = ",",
+    raw: bool = False,
+    columns: Sequence[str] | None = None,
+) -> Placed[Mapping[str, Any] | Iterable[Any], str]:
     """Write each dict or list as a row of CSV. Before the first dict, write its keys as a header.
 
     A later dict may lack a column, but may not bring a new one. From Python, `columns` names them.
-    A cell that is a list, a dict, true or false is written as JSON, and null as nothing.
+    A cell that is a list, a dict, true or false is written as JSON, and null as nothing. Text that
+    a spreadsheet would run as a formula gets an apostrophe before it, unless RAW is given.
 
     Syntax:
-        TOCSV [{HEADER, NOHEADER}] [SEParator xorc]
+        TOCSV [{HEADER, NOHEADER}] [SEParator xorc] [RAW]
 
     Example:
         literal {"name": "fig", "notes": "soft, sweet"}| fromjson | tocsv
@@ -251,68 +249,25 @@ def to_csv(
         => fig,"soft, sweet"
     """
     _check_separator(separator)
-    # `writerow` returns what `write` does: here, the row less its line end.
-    lines = SimpleNamespace(write=itemgetter(slice(-2)))
-    plainly: Callable[[Iterable[Any]], str] = csv.writer(lines, delimiter=separator).writerow
-    quoted: Callable[[Iterable[Any]], str] = csv.writer(
-        lines, delimiter=separator, quoting=csv.QUOTE_ALL
-    ).writerow
-    # What `fromcsv` would take for a sign of another layout, were it in the first line unquoted.
-    misleading = re.compile(f"[{re.escape(SEPARATORS)}]|^[ \ufeff]| $|^sep=", re.IGNORECASE).search
-    names = None if columns is None else list(dict.fromkeys(columns))
-    blank = separator + " \t"
-    lines_to_guard = 2  # the first; and the next, which might make one column look like a title
 
-    def render(values: Iterable[Any]) -> str:
-        nonlocal lines_to_guard
-        cells = list(values)
-        try:
-            line = separator.join(cells)
-        except TypeError:
-            cells = [value if type(value) is str else _as_text(value) for value in cells]
-            line = separator.join(cells)
-        if line.count(separator) >= len(cells) or '"' in line or "\n" in line or "\r" in line:
-            line = plainly(cells)
-        if lines_to_guard:
-            lines_to_guard -= 1
-            is_telling = lines_to_guard or len(cells) == 1
-            if is_telling and any(misleading(cell.replace(separator, "")) for cell in cells):
-                return quoted(cells)
-        # Unquoted, a row with nothing in it would be passed over.
-        return line if line.strip(blank) else quoted(cells)
+    def choose(place: Place) -> Work[Any, str]:
+        maker = maker_of_input(place)
+        lines = CsvWriter(
+            header=header,
+            separator=separator,
+            raw=raw,
+            columns=columns,
+            known_columns=_columns(place, maker),
+            marks_heading=any(Heading in node.call.declaration.takes for node in downstream(place)),
+        )
+        # Only a step with nothing to do at the end can be fused behind receipts.
+        may_owe_header = header and (columns or (maker and dict in maker.call.declaration.gives))
+        return Regroup(lines.add, lines.finish, bool) if may_owe_header else Expand(lines.add)
 
-    def rows(record: Any) -> tuple[str, ...]:
-        nonlocal header, names
-        if type(record) is dict or isinstance(record, Mapping):
-            if names is None:
-                names = list(record)
-            record = record.values() if [*record] == names else _in_order(record, names)
-        elif type(record) is Header:
-            names = names or list(record)
-            is_due, header = header, False
-            return (heading(),) if is_due else ()
-        elif isinstance(record, str | bytes):
-            raise TypeError("a row must be a dict or a list, not text")
-        if header and names is not None:
-            header = False
-            return heading(), render(record)
-        return (render(record),)
-
-    def heading() -> str:
-        line = render(names or ())
-        return quoted(names or ()) if line.endswith(separator) else line
-
-    return Regroup(rows, lambda: rows(Header()), bool) if columns else Expand(rows)
+    return Placed(choose)
 
 
-def _in_order(row: Mapping[str, Any], names: list[str]) -> Iterable[Any]:
-    if new := row.keys() - names:
-        first = next(name for name in row if name in new)
-        raise ValueError(f"a row has the column {first!r}, which the header lacks")
-    return map(row.get, names)
-
-
-@builtin("FIELD", outputs=2, operands=lambda scanner: {"names": read_words(scanner)})
+@builtin("FIELD", outputs=2, gives=(dict,), operands=lambda scanner: {"names": read_words(scanner)})
 def field(names: str | Sequence[str]) -> Placed[Any, Any]:
     r"""Write named fields of each record from `fromjson` or `fromcsv`, as text.
 
@@ -334,17 +289,31 @@ def field(names: str | Sequence[str]) -> Placed[Any, Any]:
     if not wanted:
         raise ValueError("the name of a field is missing")
 
-    def as_text(record: Any) -> str:
-        if len(wanted) == 1:
-            return _as_text(_value(record, wanted[0]))
-        return "\t".join([_as_text(_value(record, name)).translate(_ESCAPES) for name in wanted])
+    by_keys = itemgetter(*wanted)
+
+    def one(record: Any) -> str:
+        value = record.get(wanted[0]) if type(record) is dict else None
+        return value if type(value) is str else as_text(_value(record, wanted[0]))
+
+    def several(record: Any) -> str:
+        try:
+            line = "\t".join(by_keys(record) if type(record) is dict else cells(record))
+        except (KeyError, TypeError):  # a name reaches into a value, or a value is not text
+            line = "\t".join(cells(record))
+        if line.count("\t") >= len(wanted) or "\\" in line or "\n" in line or "\r" in line:
+            return "\t".join(map(_escaped, cells(record)))
+        return line
+
+    def cells(record: Any) -> list[str]:
+        return [as_text(_value(record, name)) for name in wanted]
 
     def as_columns(record: Any) -> Any:
         return {name: _value(record, name) for name in wanted}
 
     def choose(place: Place) -> Work[Any, Any]:
-        pick = as_columns if next_takes(place, dict) else as_text
-        last = [Header(dict.fromkeys(wanted))] if next_takes(place, Header) else []
+        pick = as_columns if next_takes(place, dict) else one if len(wanted) == 1 else several
+        if pick is as_columns:
+            _columns(place, place.node)[:] = dict.fromkeys(wanted)
 
         async def route(io: IO[Any, Any]) -> None:
             outputs = Outputs(io)
@@ -354,14 +323,14 @@ def field(names: str | Sequence[str]) -> Placed[Any, Any]:
                 except LookupError:
                     picked, stream = record, 1
                 await outputs.write(picked, stream)
-            for header in last:
-                await outputs.write(header, 0)
 
-        if any(place.outputs[1:]):
-            return route
-        return Regroup(lambda record: (pick(record),), lambda: last, bool) if last else Map(pick)
+        return route if any(place.outputs[1:]) else Map(pick)
 
     return Placed(choose)
+
+
+def _escaped(text: str) -> str:
+    return text.replace("\\", r"\\").replace("\t", r"\t").replace("\n", r"\n").replace("\r", r"\r")
 
 
 def _value(record: Any, name: str) -> Any:
@@ -380,8 +349,8 @@ def _value(record: Any, name: str) -> Any:
     return record
 
 
-class MissingField(LookupError):
+class MissingField(Error, LookupError):
     def __str__(self) -> str:
         name, step, known = self.args
-        listed = f"; it has {', '.join(known[:20])}" * bool(known)
+        listed = f"; it has {', '.join(known[:20])}" if known else ""
         return f'a record has no field "{name}"{suggestion(step, known) or listed}'

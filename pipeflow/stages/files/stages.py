@@ -14,6 +14,7 @@ from ...extend import IO, ExpandInParts, Place, Placed, Scanner, Source, Work, b
 from ...spec.strings import require_string
 from ..neighbours import counting_after, next_takes
 from .compression import Format, format_of
+from .csv_writing import Heading
 from .encoding import Decoding, decoding_of, encoding_at, encoding_of
 from .extension import Extension
 from .following import followed_lines
@@ -197,12 +198,13 @@ def write_file(path: FilePath, *, encoding: str | None = None) -> Placed[T, T]:
     return _writing(">", _name_of(path), Replacement, encoding)
 
 
-@builtin(">>", effects=True, operands=_path_operand)
+@builtin(">>", effects=True, selects=True, takes=(Heading,), operands=_path_operand)
 def append_file(path: FilePath, *, encoding: str | None = None) -> Placed[T, T]:
     """Add the records to the end of a file, a line each, and pass them on.
 
     Each batch of whole lines is written under the file's lock, so several programs can share a
-    log. A last line that had no newline gets one first. It compresses as `>` does.
+    log. A last line that had no newline gets one first. It compresses as `>` does. After `tocsv`,
+    the rows join the table that the file has, in the order of its columns.
 
     Syntax:
         >> file

@@ -40,6 +40,10 @@ class Target:
         """The block to flush in. `io` is that of the stage that waits, unless it was cancelled."""
         return nullcontext()
 
+    def keeps_heading(self, first: object) -> bool:
+        """Whether the first record is a table's header, which this will write where it is due."""
+        return False
+
     async def flush(self, *, sync: bool) -> None:
         """Write what is queued. With `sync`, so that it would survive a power cut."""
         await to_thread.run_sync(self._flush, sync, abandon_on_cancel=self.may_hang)
@@ -110,6 +114,7 @@ class _Backlog:
         self._render = render
         self._is_last = is_last
         self._until_finished: list[Hold] = []  # of records in a target that shows nothing before
+        self._is_at_top = True
         self._reader_left = False
 
     async def pass_through(self, io: IO[Any, Any]) -> None:
@@ -172,7 +177,10 @@ class _Backlog:
             self._writer.add(None, len(text) or 1, hold)
 
     def _take_text(self) -> str:
-        text = self._render(self.records)
+        if self._is_at_top and self._target.keeps_heading(self.records[0]):
+            del self.records[0]
+        self._is_at_top = False
+        text = self._render(self.records) if self.records else ""
         self.records.clear()
         return text
 

@@ -17,7 +17,7 @@ ELASTIC_LIMIT: Final = 1_000_000
 _KEEP: Final = inline("{total}.append({record}) or {total}")
 
 
-@builtin("COPY", delay=Delay.MAYBE_ONE, traffic=Traffic("copy"))
+@builtin("COPY", selects=True, delay=Delay.MAYBE_ONE, traffic=Traffic("copy"))
 async def copy(io: IO[T, T]) -> None:
     """Consume each record before writing it, which gives one record of slack.
 
@@ -36,6 +36,7 @@ def _buffer_operands(scanner: Scanner) -> dict[str, Any]:
 
 @builtin(
     "BUFFER",
+    selects=True,
     delay=lambda copies=None, between="": Delay.ALL if copies is None else Delay.SOME,
     operands=_buffer_operands,
     traffic=Traffic("straight"),
@@ -147,6 +148,7 @@ def _elastic_operands(scanner: Scanner) -> dict[str, Any]:
 
 @builtin(
     "ELASTIC",
+    selects=True,
     delay=Delay.MAYBE_ANY,
     inputs=2,
     operands=_elastic_operands,

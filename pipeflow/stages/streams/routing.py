@@ -84,7 +84,7 @@ def listening(
             stage.finish()
 
 
-@builtin("FANOUT", outputs=None, operands=read_stop, traffic=Traffic("each"))
+@builtin("FANOUT", selects=True, outputs=None, operands=read_stop, traffic=Traffic("each"))
 def fanout(stop: Stop = "alleof") -> Work[T, T]:
     """Write each record to every output in turn, then consume it.
 

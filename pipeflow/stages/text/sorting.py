@@ -125,7 +125,14 @@ def _unique_delay(key: object = None, *, keep: Keep = "last", **options: Any) ->
     return {"first": Delay.NONE, "pairwise": Delay.MAYBE_ONE}.get(keep, Delay.ONE)
 
 
-@builtin("UNIQue", selects=True, positional=True, outputs=2, operands=_unique_operands, delay=_unique_delay)
+@builtin(
+    "UNIQue",
+    selects=True,
+    positional=True,
+    outputs=2,
+    operands=_unique_operands,
+    delay=_unique_delay,
+)
 def unique(
     key: KeyLike | None = None,
     *,

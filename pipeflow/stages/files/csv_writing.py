@@ -1,0 +1,140 @@
+"""Rows to lines of CSV, which `fromcsv` reads back as they were. No I/O."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Final
+
+from .csv_reading import SEPARATORS
+from .encoding import KEEP_STRAY_BYTES
+from .formulas import SIGNS, guarded
+from .json_text import json_writer
+
+_nested_json: Final = json_writer(str)
+# What `fromcsv` would take for a sign of another layout, were it in the first row unquoted.
+_MISLEADS: Final = re.compile(f"[{re.escape(SEPARATORS)}]|^[ \ufeff]| $|^sep=", re.I).search
+_HAS_SEPARATOR: Final = re.compile(f"[{re.escape(SEPARATORS)}]").search
+
+
+def as_text(value: object) -> str:
+    """A value as a cell of a table."""
+    if type(value) in (str, int, float):
+        return str(value)
+    if value is None:
+        return ""
+    if isinstance(value, bool | dict | list | tuple):
+        return _nested_json(value)
+    return value.decode(errors=KEEP_STRAY_BYTES) if isinstance(value, bytes) else str(value)
+
+
+class Heading(str):
+    """The header of a table, for a stage that declares that it takes one."""
+
+    separator: str
+
+    def fit(self, rows: str, file_start: str, path: str) -> str:
+        """The lines `rows`, to go on the table with which a file starts. Raises `ValueError`."""
+        if file_start.startswith((f"{self}\n", f"{self}\r\n")):
+            return rows
+        ours, theirs = self._names(self), self._names(file_start.lstrip("\r\n"))
+        if lacking := [name for name in ours if name not in theirs]:
+            raise ValueError(
+                f'the table in "{path}" has no column {lacking[0]!r}: its first row, parted by '
+                f"{self.separator!r}, is {theirs[:20]}. Write to another file, or choose the "
+                'columns with "field"; "tocsv noheader" adds rows unchecked'
+            )
+        separator = re.escape(self.separator)
+        cell = re.compile(f'("(?:[^"]|"")*+"|[^{separator}\n]*)([{separator}\n])')
+        lines, cells = [], []
+        for text, end in cell.findall(rows):
+            cells.append(text)
+            if end == "\n":
+                row, cells = dict(zip(ours, cells, strict=True)), []
+                lines.append(self.separator.join([row.get(name, "") for name in theirs]) + "\n")
+        return "".join(lines)
+
+    def _names(self, text: str) -> list[str]:
+        return next(csv.reader(io.StringIO(text, newline=""), delimiter=self.separator), [])
+
+
+class CsvWriter:
+    """Takes dicts or lists, and gives lines.
+
+    `known_columns` are for a table that gets no rows, and may be filled in at any time before that.
+    """
+
+    def __init__(
+        self,
+        *,
+        header: bool,
+        separator: str,
+        raw: bool,
+        columns: Sequence[str] | None,
+        known_columns: list[str],
+        marks_heading: bool,
+    ) -> None:
+        self._owes_header, self._separator = header, separator
+        self._names = None if columns is None else list(dict.fromkeys(columns))
+        self._known_columns, self._marks_heading = known_columns, marks_heading
+        self._is_first = True
+        self._blanks = separator + " \t"
+        self._may_need_guard = re.compile(re.escape(separator) + SIGNS).search
+        self._is_raw = raw
+
+    def add(self, record: Any) -> Sequence[str]:
+        if type(record) is dict or isinstance(record, Mapping):
+            if (names := self._names) is None:
+                names = self._names = list(record)
+            record = record.values() if [*record] == names else _in_order(record, names)
+        elif isinstance(record, str | bytes):
+            raise TypeError("a row must be a dict or a list, not text")
+        if self._owes_header and self._names is not None:
+            return self._heading(self._names), self._line(record)
+        return (self._line(record),)
+
+    def finish(self) -> Sequence[str]:
+        names = self._names or self._known_columns
+        return (self._heading(names),) if self._owes_header and self._is_first and names else ()
+
+    def _heading(self, names: list[str]) -> str:
+        self._owes_header = False
+        # Unquoted, a last column with no name would be taken for a separator at the line's end.
+        line = self._line(names, quotes_all=names[-1:] == [""])
+        if self._marks_heading:
+            line = heading = Heading(line)
+            heading.separator = self._separator
+        return line
+
+    def _line(self, values: Iterable[Any], *, quotes_all: bool = False) -> str:
+        separator = self._separator
+        cells = [value if type(value) is str else as_text(value) for value in values]
+        line = separator.join(cells)
+        if not self._is_raw and self._may_need_guard(separator + line):
+            cells = list(map(guarded, cells))
+            line = separator.join(cells)
+        if self._is_first:
+            self._is_first = False
+            quotes_all |= any(_MISLEADS(cell.replace(separator, "")) for cell in cells)
+        # Unquoted, a row with nothing in it would be passed over, and one cell may look like more.
+        if quotes_all or not line.strip(self._blanks) or (len(cells) == 1 and _HAS_SEPARATOR(line)):
+            return separator.join(map(_quoted, cells))
+        if line.count(separator) >= len(cells) or '"' in line or "\n" in line or "\r" in line:
+            return separator.join(
+                [
+                    _quoted(c) if separator in c or '"' in c or "\n" in c or "\r" in c else c
+                    for c in cells
+                ]
+            )
+        return line
+
+
+def _quoted(cell: str) -> str:
+    return '"' + cell.replace('"', '""') + '"'
+
+
+def _in_order(row: Mapping[str, Any], names: list[str]) -> Iterable[Any]:
+    if new := row.keys() - names:
+        first = next(name for name in row if name in new)
+        raise ValueError(f"a row has the column {first!r}, which the header lacks")
+    return map(row.get, names)
