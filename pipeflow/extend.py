@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from .backend.tasks import Event, Tasks, is_interruption, open_tasks
+from .backend.threads import from_any_thread
 from .children import ChildProcess
 from .compose.enclosing import shared, spawn, when_ended
 from .compose.forwarding import forward
@@ -121,6 +122,7 @@ __all__ = [
     "as_flow",
     "builtin",
     "forward",
+    "from_any_thread",
     "inline",
     "is_interruption",
     "log_failure",

@@ -145,8 +145,6 @@ def command(
     """
     if (factory or wsgi) and app is None:
         raise click.UsageError(f"{'--factory' if factory else '--wsgi'} needs --app")
-    if wsgi and settings.backend != "asyncio":
-        raise click.UsageError("--wsgi needs --backend asyncio")
     if directory is None and app is None and pipeline is None and cgi is None:
         directory = "."
     options["hidden"] = _files_given()
@@ -207,10 +205,7 @@ def _as_app(
         app = app()
     is_async = any(map(inspect.iscoroutinefunction, (app, type(app).__call__)))
     if wsgi and _accepts(app, 2) and not is_async:
-        try:
-            return from_wsgi(app, processes if isinstance(processes, int) else THREADS)
-        except ImportError as error:
-            raise click.ClickException(str(error)) from None
+        return from_wsgi(app, processes if isinstance(processes, int) else THREADS)
     if not wsgi and _accepts(app, 3):
         return app  # type: ignore[no-any-return]
     if wsgi:

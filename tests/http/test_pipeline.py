@@ -341,6 +341,21 @@ async def test_a_header_set_in_another_case_replaces_the_first():
     assert [value for name, value in fields if name == b"content-type"] == [b"text/html"]
 
 
+async def test_a_header_is_never_that_of_an_earlier_reply_which_was_equal():
+    class Counter:
+        count = 0
+
+        def __str__(self):
+            self.count += 1
+            return f"number {self.count}"
+
+    values = iter([1, True, 1.0, counter := Counter(), counter])
+    flow = pf.map(lambda request: http.Response(headers={"x": next(values)}))
+    async with talking_to(flow) as client:
+        sent = [(await client.ask()).headers["x"] for _ in range(5)]
+    assert sent == ["1", "True", "1.0", "number 1", "number 2"]
+
+
 async def test_a_body_that_yields_none_does_not_pass_for_complete():
     async def pieces():
         yield "first"

@@ -81,6 +81,15 @@ async def test_a_handshake_may_list_keep_alive_and_have_frames_close_behind_it()
         assert await read_exactly(client, 7) == b"\x8a\x01p\x81\x02\xc3\xa9"
 
 
+async def test_a_close_may_come_between_two_fragments():
+    seen = []
+    async with talking_to(app=echoing(seen)) as client:
+        await shake_hands(client, frame(Opcode.TEXT, b"half", fin=False))
+        client.send(frame(Opcode.CLOSE, b"\x03\xe8"))
+        assert await client.rest() == b"\x88\x02\x03\xe8"
+    assert seen[0][0] == 1000
+
+
 @pytest.mark.parametrize(
     ("line", "replacement", "status"),
     [(2, "Sec-WebSocket-Key: short", 400), (3, "Sec-WebSocket-Version: 8", 426)],

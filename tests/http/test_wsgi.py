@@ -1,14 +1,20 @@
 """WSGI apps."""
 
+import gc
+import io
+import sys
 import threading
+from contextvars import ContextVar
+from wsgiref.validate import validator
 
+import anyio
+import h11
 import pytest
-from support.http import connected, fetch, request, serving, talking_to
+from support import http2
+from support.http import chunked, connected, fetch, request, serving, talking_to
 from support.sockets import until
 
 from pipeflow.servers import http
-
-pytestmark = pytest.mark.backends("asyncio")
 
 
 async def test_the_environment_has_the_paths_bytes_and_no_header_that_could_pass_for_another():
@@ -76,8 +82,206 @@ async def test_a_stream_whose_client_leaves_gives_its_thread_back(monkeypatch):
     assert closed == ["/endless", "/"]
 
 
-@pytest.mark.backends("trio")
-async def test_on_trio_it_does_not_start():
-    with pytest.raises(http.StartupFailed, match="asyncio"):
-        async with serving(app=http.wsgi(print)):
-            pass
+def answering(function):
+    """An app whose body is the `repr` of what `function` makes of the environment."""
+
+    def app(environ, start_response):
+        body = repr(function(environ)).encode()
+        start_response("200 OK", [("Content-Type", "text/plain")])
+        return [body]
+
+    return app
+
+
+async def test_the_standard_librarys_validator_finds_no_fault_in_either_version():
+    app = http.wsgi(validator(answering(lambda environ: environ["wsgi.input"].read(9))))
+    async with http2.talking_to(app=app) as client:
+        assert (await client.ask("/", "POST", body=b"new")).body == b"b'new'"
+        assert (await fetch(client.server, "/", "POST", body=b"old")).body == b"b'old'"
+
+
+async def test_exc_info_before_the_body_replaces_the_head():
+    def app(environ, start_response):
+        start_response("200 OK", [("X-First", "1"), ("Content-Length", "1")])
+        yield b""
+        try:
+            raise ValueError
+        except ValueError:
+            start_response("500 Oops", [("X-Second", "2")], sys.exc_info())
+        yield b"sorry"
+
+    async with talking_to(app=http.wsgi(app)) as client:
+        reply = await client.ask()
+    assert (reply.status, reply.body, reply.headers["x-second"]) == (500, b"sorry", "2")
+    assert "x-first" not in reply.headers
+
+
+@pytest.mark.parametrize("is_caught", [False, True])
+async def test_exc_info_within_the_body_cuts_the_reply_short(is_caught):
+    def app(environ, start_response):
+        start_response("200 OK", [])
+        yield b"part"
+        try:
+            start_response("500 Oops", [], (KeyError, KeyError("lost"), None))
+        except KeyError:
+            if not is_caught:
+                raise
+
+    async with talking_to(app=http.wsgi(app), errors=1) as client:
+        client.send(request())
+        assert ((await client.head()).status, await client.piece()) == (200, b"part")
+        with pytest.raises(h11.RemoteProtocolError):
+            await client.body()
+
+
+@pytest.mark.parametrize(
+    ("calls", "body"),
+    [
+        ([], [b"no head"]),
+        ([("200 OK", []), ("404 Not Found", [])], [b""]),
+        ([("fine", [])], [b""]),
+        ([("200 OK", [("X", "a\r\nb: c")])], [b""]),
+        ([("200 OK", [])], ["text"]),
+        ([("200 OK", [("Content-Length", "2")])], [b"long"]),
+        ([("200 OK", [("Content-Length", "9")])], [b"short"]),
+    ],
+)
+async def test_an_app_that_breaks_the_rules_gives_500(calls, body):
+    def app(environ, start_response):
+        for call in calls:
+            start_response(*call)
+        return body
+
+    async with talking_to(app=http.wsgi(app), errors=1) as client:
+        assert (await client.ask()).status == 500
+
+
+async def test_what_is_written_goes_out_at_once_and_before_what_is_returned():
+    seen = threading.Event()
+
+    def app(environ, start_response):
+        start_response("200 OK", [])(b"written")
+        assert seen.wait(10)
+        return [b", then ", b"returned"]
+
+    async with talking_to(app=http.wsgi(app)) as client:
+        client.send(request())
+        await client.head()
+        assert await client.piece() == b"written"
+        seen.set()
+        assert await client.body() == b", then returned"
+
+
+@pytest.mark.parametrize("is_chunked", [False, True])
+@pytest.mark.parametrize("body", [b"", b"a\nbc\r\n\nd", b"line\n" * 30_000], ids=len)
+async def test_the_input_reads_as_a_file_does(body, is_chunked):
+    ways = [
+        lambda file: file.readlines(),
+        lambda file: list(file),
+        lambda file: [
+            file.readline(4096),
+            file.readline(1),
+            file.read(2),
+            file.read(),
+            file.read(1),
+        ],
+        lambda file: [file.readlines(3), file.read(None)],
+    ]
+    app = answering(lambda environ: ways[int(environ["QUERY_STRING"])](environ["wsgi.input"]))
+    async with talking_to(app=http.wsgi(app)) as client:
+        for number, way in enumerate(ways):
+            if is_chunked:
+                client.send(request(f"/?{number}", "POST", ["Transfer-Encoding: chunked"]))
+                client.send(chunked(*filter(None, [body[:3], body[3:]])))
+            else:
+                client.send(request(f"/?{number}", "POST", body=body))
+            assert (await client.reply()).body == repr(way(io.BytesIO(body))).encode()
+
+
+@pytest.mark.parametrize(
+    ("root_path", "target", "path_info"),
+    [
+        ("", "/shop/a", "/a"),
+        ("", "/shop", ""),
+        ("", "/a", "/a"),
+        ("", "/shopping", "/shopping"),
+        ("/shop", "/shop/a", "/shop/a"),
+    ],
+)
+async def test_the_variable_script_name_is_taken_off_the_path(
+    monkeypatch, root_path, target, path_info
+):
+    monkeypatch.setenv("SCRIPT_NAME", "/shop")
+    app = answering(lambda environ: (environ["SCRIPT_NAME"], environ["PATH_INFO"]))
+    async with talking_to(app=http.wsgi(app), root_path=root_path) as client:
+        assert (await client.ask(target)).body == repr(("/shop", path_info)).encode()
+
+
+async def test_the_reply_does_not_wait_for_close_but_a_stop_does():
+    replied, closed = threading.Event(), []
+
+    class Body:
+        def __iter__(self):
+            yield b"ok"
+
+        def close(self):
+            closed.append(replied.wait(10))
+
+    def app(environ, start_response):
+        start_response("200 OK", [])
+        return Body()
+
+    async with talking_to(app=http.wsgi(app)) as client:
+        assert (await client.ask()).body == b"ok"
+        replied.set()
+    assert closed == [True]
+
+
+async def test_an_endless_body_ends_for_head_and_waits_for_a_client_that_does_not_read(monkeypatch):
+    monkeypatch.setattr("pipeflow.servers.http.apps.asgi._PATIENCE", 0.01)
+    made = []
+
+    def app(environ, start_response):
+        start_response("200 OK", [])
+        while True:
+            made.append(10_000)
+            yield bytes(10_000)
+
+    async with http2.talking_to(app=http.wsgi(app)) as client:
+        assert (await client.ask("/", "HEAD")).ended
+        stream = client.open()
+        stream.is_read = False
+        await client.until(lambda: len(stream.body) == 65_535)
+        for _ in range(20):
+            await client.round_trip()
+        assert sum(made) < 1_000_000
+        client.cancel(stream)
+
+
+async def test_a_small_body_that_comes_slowly_holds_no_thread():
+    app = http.wsgi(answering(lambda environ: environ["wsgi.input"].read()), threads=1)
+    async with talking_to(app=app) as slow:
+        slow.send(request("/", "POST", ["Content-Length: 4"]) + b"sl")
+        await until(lambda: slow.server.requests_in_flight)
+        assert (await fetch(slow.server)).body == b"b''"
+        slow.send(b"ow")
+        assert (await slow.reply()).body == b"b'slow'"
+
+
+async def test_threads_run_at_once_keep_no_context_and_end_with_the_app():
+    everyone, threads = threading.Barrier(3, timeout=10), set()
+    variable = ContextVar("variable", default="unset")
+
+    def meet(environ):
+        threads.add(threading.current_thread())
+        everyone.wait()
+        return variable.get(), variable.set("set") and None
+
+    async with http2.talking_to(app=http.wsgi(answering(meet), threads=3)) as client:
+        for stream in [client.open() for _ in range(6)]:
+            assert (await client.finished(stream)).body == b"('unset', None)"
+    assert len(threads) == 3
+    del client
+    await anyio.wait_all_tasks_blocked()
+    gc.collect()
+    await until(lambda: not any(each.is_alive() for each in threads))

@@ -130,3 +130,50 @@ def hanging_app():
             time.sleep(0.01)
 
     return app
+
+
+async def multiplexed(scope, receive, send):
+    """A little of each thing that HTTP/2 is wanted for."""
+
+    async def start(content_type, status=200, **more):
+        headers = [(b"content-type", content_type)]
+        await send({"type": "http.response.start", "status": status, "headers": headers, **more})
+
+    async def write(body, more_body=False):
+        await send({"type": "http.response.body", "body": body, "more_body": more_body})
+
+    async def pieces():
+        while (message := await receive())["type"] == "http.request":
+            yield message["body"]
+            if not message["more_body"]:
+                return
+
+    match scope["type"], scope.get("path"):
+        case "websocket", _:
+            await send({"type": "websocket.accept"})
+            await send({"type": "websocket.send", "text": "hello"})
+        case "http", "/size":
+            size = sum([len(piece) async for piece in pieces()])
+            await start(b"text/plain")
+            await write(b"%b %d" % (scope["http_version"].encode(), size))
+        case "http", "/events":
+            await start(b"text/event-stream")
+            await write(b"data: tick\n\n", True)
+            while (await receive())["type"] != "http.disconnect":
+                pass
+        case "http", "/Text/Shout":  # gRPC, whose messages each have a flag and a length
+            await start(b"application/grpc", trailers=True)
+            unread, trailers = b"", [(b"grpc-status", b"0")]
+            async for piece in pieces():
+                unread += piece
+                while len(unread) >= (end := 5 + int.from_bytes(unread[1:5])):
+                    if end == 5:
+                        trailers = [(b"grpc-status", b"3"), (b"grpc-message", b"nothing to shout")]
+                    else:
+                        await write(unread[:5] + unread[5:end].upper(), True)
+                    unread = unread[end:]
+            await write(b"")
+            await send({"type": "http.response.trailers", "headers": trailers})
+        case "http", _:
+            await start(b"text/plain", 404)
+            await write(b"not found")

@@ -1,81 +1,267 @@
-"""WSGI apps (PEP 3333). a2wsgi runs them in threads; what it leaves to a server is added here."""
+"""WSGI apps (PEP 3333), as ASGI apps.
 
-import asyncio
-import sys
-from collections.abc import Callable, Iterable, Iterator
+The app runs in a thread, from its call to its body's `close`. The thread posts what it has for the
+client, and what it wants of it, to the request's task, which alone calls `send` and `receive`.
+"""
+
+import io
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextvars import copy_context
+from enum import Enum, auto
+from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 import anyio
+import sniffio
 
-from .._messages import path_bytes
+from pipeflow.extend import from_any_thread
+
+from .._head import head_from_pairs
 from .._site import App, Message
 from .asgi import Disconnected
+from .wsgi_environ import Environ, Input, environ_of
 
-WsgiApp = Callable[[dict[str, Any], Any], Iterable[bytes]]
+WsgiApp = Callable[[Environ, Any], Iterable[bytes]]
 THREADS = 10
-_FAILURES = "pipeflow.failures"
+# A body no larger than this has arrived before the app takes a thread.
+_SMALL_BODY = 64 * 1024
+# How far a thread may get ahead of its client, and what a piece costs beside its bytes.
+_AHEAD, _PIECE_OVERHEAD = 256 * 1024, 64
 
 
 def wsgi(app: WsgiApp, threads: int = THREADS) -> App:
-    """An ASGI app that runs a WSGI app, such as Flask, in `threads` threads. For asyncio only."""
-    try:
-        from a2wsgi import WSGIMiddleware
-    except ImportError:
-        raise ImportError("a WSGI app needs a2wsgi: pip install '.[wsgi]'") from None
+    """An ASGI app that runs a WSGI app, such as Flask, in `threads` threads."""
+    if threads < 1:
+        raise ValueError(f"threads cannot be {threads}")
+    pool = _Threads(threads)
 
-    def in_thread(environ: Any, start_response: Any) -> Iterator[bytes]:
-        scope = environ["asgi.scope"]
-        path = path_bytes(scope["path"], scope["raw_path"]).removeprefix(
-            scope["root_path"].encode()
-        )
-        environ["PATH_INFO"] = path.decode("latin-1")
-        environ["wsgi.errors"] = sys.stderr
-        environ["wsgi.input_terminated"] = True  # or a chunked body is taken to be empty
-        body = app(environ, start_response)
+    async def call(scope: Message, receive: Any, send: Any) -> None:
+        if scope["type"] == "http":
+            await _Relay(receive, send).run(app, environ_of(scope), pool)
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.close"})
+        else:
+            for _ in range(2):
+                await send({"type": (await receive())["type"] + ".complete"})
+
+    return call
+
+
+class _Threads:
+    """They start as they are needed, and end with this object. One that hangs holds up no exit."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._count = 0
+        self.unfinished = 0
+        weakref.finalize(self, self._jobs.put, None)
+
+    def submit(self, job: Callable[[], object]) -> None:
+        if self._count < min(self._limit, self.unfinished):
+            threading.Thread(target=_work, args=[self._jobs], name="WSGI", daemon=True).start()
+            self._count += 1
+        self._jobs.put(job)
+
+
+def _work(jobs: "SimpleQueue[Callable[[], object] | None]") -> None:
+    while (job := jobs.get()) is not None:
+        job()
+        del job
+    jobs.put(None)  # for the next thread
+
+
+class _Signal(Enum):
+    WANTS_BODY = auto()
+    WANTS_ROOM = auto()
+    DONE = auto()
+
+
+class _Relay:
+    """One request's task, and the way to it from the thread."""
+
+    def __init__(self, receive: Any, send: Any) -> None:
+        self._receive, self._send = receive, send
+        self._posts: deque[Message | bytes | _Signal] = deque()
+        self._answers: SimpleQueue[Message | None] = SimpleQueue()
+        self._call_soon = from_any_thread()
+        self._posted: anyio.Event | None = None
+        self._is_waking = False
+        self._raised: BaseException | None = None  # by the app
+        self.failure: BaseException | None = None  # why the client can be sent no more
+
+    async def run(self, app: WsgiApp, environ: Environ, threads: _Threads) -> None:
+        environ["wsgi.input"] = await self._input(environ)
+        threads.unfinished += 1
         try:
+            threads.submit(partial(copy_context().run, self._in_thread, app, environ))
+            await self._relay()
+        except BaseException:
+            self.failure = Disconnected("the request has been cancelled")
+            self._answers.put(None)
+            raise
+        threads.unfinished -= 1  # the thread of one that was cancelled may never come back
+        try:
+            if (error := self._raised or self.failure) is not None:
+                raise error
+        finally:
+            error = self._raised = self.failure = None
+
+    async def _input(self, environ: Environ) -> io.BufferedIOBase:
+        early: list[Message] = []
+        length = environ.get("CONTENT_LENGTH", "")
+        if length and int(length) <= _SMALL_BODY and "HTTP_EXPECT" not in environ:
+            body = bytearray()
+            while (message := await self._receive())["type"] == "http.request":
+                body += message.get("body", b"")
+                if not message.get("more_body"):
+                    return io.BytesIO(body)
+            early.append(message)
+        return io.BufferedReader(
+            Input(lambda: early[0] if early else self.ask(_Signal.WANTS_BODY)), _SMALL_BODY
+        )
+
+    async def _relay(self) -> None:
+        posts = self._posts
+        while True:
+            while not posts:
+                self._posted = anyio.Event()
+                await self._posted.wait()
+            post = posts.popleft()
+            if post is _Signal.DONE:
+                return
+            if post is _Signal.WANTS_BODY:
+                self._answers.put(await self._receive())
+            elif post is _Signal.WANTS_ROOM:
+                self._answers.put(None)
+            elif isinstance(post, dict):
+                await self._pass_on(post)
+            else:
+                assert isinstance(post, bytes)
+                pieces = [post]
+                while posts and isinstance(following := posts[0], bytes):
+                    pieces.append(following)
+                    posts.popleft()
+                await self._pass_on(_body_message(b"".join(pieces), True))
+
+    async def _pass_on(self, message: Message) -> None:
+        if self.failure is None:
+            try:
+                await self._send(message)
+            except Exception as error:
+                self.failure = error  # the thread has yet to close the body
+
+    def _wake(self) -> None:
+        self._is_waking = False
+        if self._posted is not None:
+            self._posted.set()
+
+    # In the thread
+
+    def post(self, *posts: Message | bytes | _Signal) -> None:
+        self._posts.extend(posts)
+        if not self._is_waking:
+            self._is_waking = True
+            self._call_soon(self._wake)
+
+    def ask(self, signal: _Signal) -> Message | None:
+        """Post this and wait for the task's answer, which is None if it has gone."""
+        if self.failure is not None:
+            return None
+        self.post(signal)
+        return self._answers.get()
+
+    def _in_thread(self, app: WsgiApp, environ: Environ) -> None:
+        sniffio.current_async_library_cvar.set(None)  # there is no event loop in this thread
+        try:
+            if self.failure is None:
+                _Reply(self, environ["REQUEST_METHOD"] == "HEAD").get_from(app, environ)
+        except BaseException as error:
+            self._raised = error
+        self.post(_Signal.DONE)
+
+
+def _body_message(body: bytes, has_more: bool) -> Message:
+    return {"type": "http.response.body", "body": body, "more_body": has_more}
+
+
+class _Reply:
+    """The server's side of PEP 3333, in the thread."""
+
+    def __init__(self, relay: _Relay, is_for_head: bool) -> None:
+        self._relay, self._is_silent = relay, is_for_head
+        self._start: Message | None = None
+        self._left: int | None = None  # of a declared length
+        self._ahead = 0
+        self._is_started = self._has_begun = self._has_ended = False
+
+    def get_from(self, app: WsgiApp, environ: Environ) -> None:
+        body = app(environ, self.start_response)
+        try:
+            if isinstance(body, list | tuple):
+                self._send(b"".join(body), is_last=True)
+                return
             for piece in body:
-                yield piece
-                if scope[_FAILURES]:
-                    break
+                self._send(piece)
+                if self._relay.failure is not None or (self._is_silent and self._has_ended):
+                    return
+            self._send(b"", is_last=True)
         finally:
             if hasattr(body, "close"):
                 body.close()
 
-    adapter: Any = WSGIMiddleware(in_thread, workers=threads)
-
-    async def call(scope: Message, receive: Any, send: Any) -> None:
-        if anyio.get_cancelled_exc_class() is not asyncio.CancelledError:
-            raise SystemExit("a WSGI app needs the asyncio back end")
-        if scope["type"] != "http":
-            await adapter(scope, receive, send)
-            return
-        failures: list[Exception] = []
-        unsent: list[Message] = []
-
-        async def receive_whole() -> Any:
-            # a2wsgi would pass off the part that came as the whole body.
-            if (message := await receive())["type"] == "http.disconnect":
-                raise Disconnected("the client left before it had sent its body")
-            return message
-
-        async def send_or_note(message: Message) -> None:
-            if message.get("more_body") and not message["body"]:
-                return
-            unsent.append(message)
-            if message["type"] == "http.response.start":
-                return  # it waits for the body, so that an error before then can still give 500
+    def start_response(
+        self, status: str, headers: list[tuple[str, str]], exc_info: Any = None
+    ) -> Callable[[bytes], None]:
+        if exc_info and self._has_begun:
+            # Even if the app catches this, its reply must not end as though all were well.
+            self._start = None
             try:
-                while unsent and not failures:
-                    await send(unsent.pop(0))
-            except Exception as error:
-                # If it escaped, a2wsgi would take no more from the thread, which would hang.
-                failures.append(error)
+                raise exc_info[1].with_traceback(exc_info[2])
+            finally:
+                exc_info = None
+        if self._is_started and not exc_info:
+            raise RuntimeError("start_response has been called twice, without exc_info")
+        self._is_started, self._start = True, None
+        fields = [(name.lower().encode(), value.encode("latin-1")) for name, value in headers]
+        head = head_from_pairs(int(status.partition(" ")[0]), fields)
+        self._start = {"type": "http.response.start", "status": head.status, "headers": fields}
+        self._left = None if head.bodiless or self._is_silent else head.length
+        return self.write
 
-        # With an underscore, a client's X_User could pass for a proxy's X-User.
-        headers = [field for field in scope["headers"] if b"_" not in field[0]]
-        scope = scope | {"headers": headers, _FAILURES: failures}
-        await adapter(scope, receive_whole, send_or_note)
-        if failures:
-            raise failures[0]
+    def write(self, piece: bytes) -> None:
+        if self._relay.failure is not None:
+            raise self._relay.failure
+        self._send(piece, forces_head=True)
 
-    return call
+    def _send(self, piece: bytes, *, is_last: bool = False, forces_head: bool = False) -> None:
+        if type(piece) is not bytes:
+            piece = b"".join([piece])  # a copy of a buffer, and an error for text
+        if not (piece or is_last or forces_head):
+            return
+        if self._start is None:
+            raise RuntimeError(
+                "the app went on with a reply that had failed"
+                if self._is_started
+                else "the app has given a body without calling start_response"
+            )
+        if self._left is not None:
+            self._left -= len(piece)
+            if self._left < 0 or (is_last and self._left):
+                raise ValueError("the response body is not as long as its Content-Length says")
+            is_last |= not self._left
+        if self._has_ended:
+            return
+        if self._is_silent and not is_last:
+            piece, is_last = b"", True
+        post = _body_message(piece, False) if is_last else piece
+        self._relay.post(*([post] if self._has_begun else [self._start, post]))
+        self._has_begun, self._has_ended = True, is_last
+        self._ahead += len(piece) + _PIECE_OVERHEAD
+        if self._ahead > _AHEAD and not is_last:
+            self._ahead = 0
+            self._relay.ask(_Signal.WANTS_ROOM)
