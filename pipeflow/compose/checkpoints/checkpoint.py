@@ -169,6 +169,10 @@ class Checkpoint(Provision):
         trail.add(receipt := Receipt(None, position))
         return receipt
 
+    def reach(self, name: str, position: Any) -> None:
+        """Note a position that has no record of its own."""
+        self.receipt(name, position).finish()
+
     async def wait_for_store(self, io: IO[Any, Any], most_keys: float = inf) -> None:
         """Wait until no save is under way, and at most `most_keys` are unsaved."""
         while self.is_saving or len(self.finished_keys) > most_keys:
