@@ -71,7 +71,7 @@ def _check_encoding(
 @click.option(
     "--checkpoint",
     metavar="FILE",
-    help="Keep here which lines or files, from < or glob, are finished, and skip those.",
+    help="Keep here which lines or files, from <, glob or follow, are finished, and skip those.",
 )
 @click.option("--progress/--no-progress", default=True, help="On a terminal, after two seconds.")
 @click.option("--trace", is_flag=True, help="Log every output, peek, consume and end of file.")

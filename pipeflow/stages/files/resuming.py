@@ -13,27 +13,30 @@ from ...compose.checkpoints.storage import COUNT
 from ...errors import SpecError
 from ...flow import Flow, as_flow, call_of
 from ...graph.graph import Block, Element, Node, Pipeline, Port, Use
+from .bookmark import bookmarking
 from .formats import from_csv, from_json
 from .lines import FirstLine
-from .stages import getfiles, glob, read_file
+from .stages import follow, getfiles, glob, read_file
 
 B = TypeVar("B")
 
 
 def checkpointed(flow: Flow[Any, B] | str, path: str | os.PathLike[str]) -> Flow[Any, B]:
-    """`flow`, which begins with `<` or `glob`, made to skip what earlier runs have finished.
+    """`flow`, which begins with `<`, `glob` or `follow`, made to skip what is finished.
 
     The file at `path` keeps how many lines or rows of each file are finished. For a `glob` that no
-    `getfiles` follows, it keeps the names that are.
+    `getfiles` follows, it keeps the names that are. For `follow`, it keeps a place in the log.
     """
     flow, path = as_flow(flow), os.fspath(path)
     entry = flow.graph.entry
-    if not (isinstance(entry, Port) and _is(entry.node, read_file, glob)):
+    if not (isinstance(entry, Port) and _is(entry.node, read_file, glob, follow)):
         raise SpecError(
-            "a checkpoint needs a pipeline that begins with < or glob; "
+            "a checkpoint needs a pipeline that begins with <, glob or follow; "
             "in Python, pf.source has checkpoint="
         )
     first = entry.node
+    if _is(first, follow):
+        return _with_stage(flow, first, bookmarking(CheckpointFile(path, "a place in a log")))
     reader = first
     if _is(first, glob):
         readers = (n for n in takewhile(_only_computes, line_from(first)) if _is(n, getfiles))

@@ -17,7 +17,7 @@ from .compression import Format, format_of
 from .csv_writing import Heading
 from .encoding import Decoding, decoding_of, encoding_at, encoding_of
 from .extension import Extension
-from .following import followed_lines
+from .following import Follower, ends_lines_as_ascii
 from .globbing import matching_files
 from .lines import CrlfLine, FirstLine, LineDecoder
 from .reading import counted_lines, file_blocks, file_lines, standard_input_lines
@@ -295,8 +295,8 @@ def follow(
 ) -> Placed[Any, str]:
     """Write the lines of a log, and then each line that is added to it, until the run is stopped.
 
-    A line is written once it has its line end. If the file is rotated, the old one is read to its
-    end and then the new one from its start. If it is truncated, it is read again from its start.
+    A line is written once it has its line end. If the log is rotated, by renaming or by copying and
+    truncating, each of its files is read to its end in turn, however far behind the pipeline is.
     FROMEND passes over the lines that are there already. CANBEMISSING waits for the file to appear.
 
     Syntax:
@@ -310,7 +310,7 @@ def follow(
     codec = decoding.encoding
     if format_of(name):
         raise ValueError("a compressed file cannot be followed: read it with <")
-    if from_end and "\n".encode(codec.removesuffix("-sig")) != b"\n":
+    if from_end and not ends_lines_as_ascii(codec):
         raise ValueError(f"FROMEND cannot find where a line begins in {codec}")
 
     def choose(place: Place) -> Work[Any, str]:
@@ -318,7 +318,15 @@ def follow(
             raise SpecError(f'cannot follow "{name}", which is not a regular file')
         if os.path.exists(name) or not can_be_missing:
             _check_access(name, "follow", (name, os.R_OK))
-        lines = partial(followed_lines, name, partial(_decoder, place, decoding, name), from_end)
+
+        def decoder(offset: int) -> LineDecoder:
+            source = f'"{name}", counted from byte {offset},' if offset else f'"{name}"'
+            return LineDecoder(decoding, source, marks_crlf=next_takes(place, CrlfLine))
+
+        def lines(io: IO[Any, str]) -> AsyncGenerator[list[str], None]:
+            bookmark = place.shared.get((Follower, place.node))  # which a checkpoint leaves there
+            return Follower(name, codec, decoder, from_end).lines(io, bookmark)
+
         return Source(lines, asynchronous=True, blocks=True)
 
     return Placed(choose)

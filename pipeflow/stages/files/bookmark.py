@@ -1,0 +1,49 @@
+"""The checkpoint stage behind `follow`, which keeps its place in the log."""
+
+from contextlib import nullcontext
+from typing import Any, Final
+
+from ...compose.checkpoints.checkpoint import Checkpoint, CheckpointFile
+from ...extend import IO, Place, Placed, Receipt, Select, Work, builtin
+from .following import Block, Follower, Mark
+from .log_files import Fingerprint
+
+_NAME: Final = "log"  # whatever its path: its files are known by their content
+
+
+class _Bookmark:
+    """A position is a `Mark`, and a number of further lines."""
+
+    _checkpoint: Checkpoint
+    _mark: Mark
+
+    def __init__(self, file: CheckpointFile) -> None:
+        self._file = file
+        self._lines = 0
+
+    async def load(self, io: IO[Any, Any]) -> Mark | None:
+        self._checkpoint = self._file.open(io)
+        if (position := await self._checkpoint.position(io, _NAME)) is None:
+            return None
+        (file, finished, offset, lines), further = position
+        return Mark(
+            Fingerprint(*file), [Fingerprint(*f) for f in finished], offset, lines + further
+        )
+
+    def begin_block(self, block: Block) -> None:
+        (self._mark, lines), self._lines = block, 0
+        if not lines:
+            self._checkpoint.reach(_NAME, (self._mark, 0))
+
+    def admit(self, line: str) -> Receipt:
+        self._lines += 1
+        return self._checkpoint.receipt(_NAME, (self._mark, self._lines))
+
+
+@builtin("checkpoint", needs=lambda file: [file], resumes=lambda _: None, in_specs=False)
+def bookmarking(file: CheckpointFile) -> Placed[str, str]:
+    def choose(place: Place) -> Work[str, str]:
+        bookmark = place.shared[Follower, place.node.inputs[0].node] = _Bookmark(file)
+        return Select(bool, open=lambda io: nullcontext(bookmark.admit), gives_receipts=True)
+
+    return Placed(choose)

@@ -1,0 +1,258 @@
+"""`follow`, under the real logrotate."""
+
+import errno
+import os
+import subprocess
+import time
+from pathlib import Path
+
+import anyio
+import pytest
+
+import pipeflow as pf
+from pipeflow.stages.files import following, log_files
+
+METHODS = [
+    "create",
+    "nocreate",
+    "copytruncate",
+    "copy",
+    "renamecopy",
+    "create\ncompress",
+    "create\ncompress\ndelaycompress",
+    "copytruncate\ncompress",
+    "create\ndateext\ndateformat -%Y%m%d-{turn:03}",
+]
+EACH_METHOD = pytest.mark.parametrize("method", METHODS, ids=lambda m: "+".join(m.split("\n")[:3]))
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("pipeflow.stages.files.following.POLL_SECONDS", 0.001)
+
+
+class Application:
+    """It writes numbered lines, and opens its log afresh after a rotation that renames it."""
+
+    def __init__(self, logrotate):
+        self.lines, self.appends, self._logrotate, self._turn = [], True, logrotate, 0
+        self._file = None
+
+    def write(self, count=3):
+        if self._file is None:
+            self._file = open("app.log", "ab" if self.appends else "wb", 0)  # noqa: SIM115
+        for _ in range(count):
+            self.lines.append(f"line {len(self.lines)} é")
+            self._file.write(f"{self.lines[-1]}\n".encode())
+
+    def rotate(self, method, keep=9):
+        self._turn += 1
+        rules = method.format(turn=self._turn)
+        Path("conf").write_text(f'"{Path.cwd()}/app.log" {{\nrotate {keep}\n{rules}\n}}\n')
+        Path("conf").chmod(0o600)
+        subprocess.run([self._logrotate, "--force", "--state", "state", "conf"], check=True)
+        if not method.startswith("copy"):
+            self.close()
+
+    def close(self):
+        if self._file is not None:
+            self._file.close()
+        self._file = None
+
+
+@pytest.fixture
+def app(program):
+    yield (application := Application(program("logrotate")))
+    application.close()
+
+
+@pytest.fixture
+def no_watcher(monkeypatch):
+    """As if every rotation fell between two looks."""
+    monkeypatch.setattr("pipeflow.stages.files.following.Follower._watch", lambda self: None)
+
+
+async def read(records, count):
+    with anyio.fail_after(10):
+        return [await anext(records) for _ in range(count)]
+
+
+async def rotated_while_behind(app, method, **options):
+    app.write()
+    async with pf.pipe("follow app.log").open() as records:
+        found = await read(records, 1)
+        for _ in range(3):
+            app.write(200)
+            app.rotate(method, **options)
+        app.write()
+        found += await read(records, len(app.lines) - 1)
+        app.write(1)  # Any line that came twice would come before this one.
+        assert found + await read(records, 1) == app.lines
+
+
+@EACH_METHOD
+@pytest.mark.parametrize("appends", [True, False], ids=["appending", "overwriting"])
+@pytest.mark.backends("asyncio")
+async def test_a_reader_that_keeps_up_gets_each_line_once(app, method, appends):
+    app.appends = appends
+    app.write()
+    async with pf.pipe("follow app.log").open() as records:
+        found = await read(records, 3)
+        for _ in range(3):
+            app.rotate(method)
+            app.write()
+            found += await read(records, 3)
+    assert found == app.lines
+
+
+@EACH_METHOD
+@pytest.mark.parametrize("appends", [True, False], ids=["appending", "overwriting"])
+@pytest.mark.backends("trio")
+async def test_a_reader_that_is_behind_gets_each_line_once(app, method, appends):
+    app.appends = appends
+    await rotated_while_behind(app, method)
+
+
+@EACH_METHOD
+@pytest.mark.backends("asyncio")
+async def test_files_that_came_and_went_unseen_are_found(app, method, no_watcher):
+    await rotated_while_behind(app, method)
+
+
+async def test_files_that_are_moved_away_or_removed_are_still_read(app, monkeypatch):
+    def write_until_seen(count=3, write=app.write):
+        write(count)
+        inode = os.stat("app.log").st_ino
+        while len(app.lines) > 3 and inode not in seen:
+            time.sleep(0.001)  # with the event loop held up
+
+    def noting(file, fingerprint=log_files.LogFile.fingerprint):
+        seen.add((found := fingerprint(file)).inode)
+        return found
+
+    seen = set()
+    monkeypatch.setattr(log_files.LogFile, "fingerprint", noting)
+    app.write = write_until_seen
+    os.mkdir("old")
+    await rotated_while_behind(app, "create\nolddir old", keep=1)
+
+
+async def test_a_log_that_cannot_be_read_for_a_moment_is_waited_for(app, monkeypatch):
+    def refuse_at_first(path, flags):
+        if len(refusals) < 3:
+            refusals.append(path)
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
+        return os.open(path, flags)
+
+    refusals = []
+    app.write()
+    async with pf.pipe("follow app.log").open() as records:
+        found = await read(records, 3)
+        monkeypatch.setattr(log_files, "open_without_waiting", refuse_at_first)
+        app.rotate("nocreate")
+        app.write()
+        assert found + await read(records, 3) == app.lines
+    assert len(refusals) == 3
+
+
+async def test_what_was_rotated_before_the_start_is_left_alone(app):
+    app.write()
+    app.rotate("copytruncate")
+    async with pf.pipe("follow app.log").open() as records:
+        app.write()
+        app.rotate("copytruncate")
+        app.write()
+        found = await read(records, 3)
+    assert found in (app.lines[3:6], app.lines[6:])  # by when it first looked
+
+
+@pytest.mark.parametrize("names", ["123", "321"])
+async def test_files_of_one_instant_are_ordered_by_their_numbers(app, no_watcher, names):
+    def write():
+        app.write()
+        os.utime("app.log", ns=(0, 10**18))
+
+    write()
+    async with pf.pipe("follow app.log").open() as records:
+        found = await read(records, 1)
+        for name in names:
+            os.rename("app.log", f"app.log.{name}")
+            app.close()
+            write()
+        assert found + await read(records, 11) == app.lines
+
+
+async def test_lines_that_were_truncated_away_are_reported(app, no_watcher, monkeypatch):
+    warnings = []
+    monkeypatch.setattr("pipeflow.stages.files.following.BLOCK", 20)
+    monkeypatch.setattr(following.log, "warning", lambda event, **_: warnings.append(event))
+    app.write(100)
+    async with pf.pipe("follow app.log").open() as records:
+        await read(records, 1)
+        Path("app.log").write_text("new\n")
+        while await read(records, 1) != ["new"]:
+            pass
+    assert warnings == ["lines of a log were gone before they were read"]
+
+
+async def resumed(spec, count, plain=False):
+    """The next `count` lines, after which the run fails."""
+    found = []
+
+    def keep(line):
+        if len(found) == count:
+            raise RuntimeError("enough")
+        found.append(line)
+
+    with anyio.fail_after(10), pytest.raises(pf.StageError, match="enough"):
+        await pf.checkpointed(pf.pipe(spec) | pf.map(keep), "job").run(plain=plain)
+    return found
+
+
+@EACH_METHOD
+@pytest.mark.parametrize("appends", [True, False], ids=["appending", "overwriting"])
+@pytest.mark.backends("asyncio")
+async def test_a_checkpoint_resumes_across_rotations(app, method, appends):
+    app.appends = appends
+    app.write(5)
+    found = await resumed("follow app.log", 2) + await resumed("follow app.log", 1)
+    for _ in range(3):
+        app.rotate(method)
+        app.write(300)
+    for count in 100, 300, len(app.lines) - 404:
+        found += await resumed("follow app.log", count)
+    app.rotate(method)
+    app.write()
+    assert found + await resumed("follow app.log", 3) == app.lines[:-1]
+
+
+@pytest.mark.parametrize("plain", [False, True])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+async def test_a_checkpoint_counts_no_part_of_a_line(encoding, plain, monkeypatch):
+    monkeypatch.setattr("pipeflow.stages.files.following.BLOCK", 7)
+    data, follow = "é\r\n\nfirst\nsecond\nthird\n".encode(encoding), pf.stages.follow
+    Path("log").write_bytes(data[: -len("ond\nthird\n".encode(encoding))])
+    assert await resumed(follow("log", encoding=encoding), 2, plain) == ["é", ""]
+    Path("log").write_bytes(data)
+    assert await resumed(follow("log", encoding=encoding), 2, plain) == ["first", "second"]
+
+
+@pytest.mark.parametrize("before", [0, 3])
+async def test_from_the_end_is_only_for_the_first_run(app, before):
+    app.write(before)
+    async with pf.checkpointed("follow fromend app.log | hole", "job").start():
+        while b"log" not in Path("job").read_bytes().replace(b"in a log", b""):
+            await anyio.sleep(0.01)
+    app.write()
+    app.rotate("create")
+    app.write()
+    assert await resumed("follow fromend app.log", 5) == app.lines[before:-1]
+
+
+async def test_a_log_whose_files_all_begin_alike_is_resumed_in_the_right_one(app):
+    Path("app.log").write_text("banner\nfirst\n")
+    assert await resumed("follow app.log", 1) == ["banner"]
+    app.rotate("copytruncate")
+    Path("app.log").write_text("banner\nsecond\nthird\n")
+    assert await resumed("follow app.log", 3) == ["first", "banner", "second"]
