@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 import re
 import subprocess
 import sys
@@ -83,10 +84,27 @@ def test_a_line_of_text_quotes_its_values_and_is_followed_by_its_stack(monkeypat
         log.error("failed", exc_info=KeyError("boom"))
     assert ("\x1b" in shown.getvalue()) == terminal
     assert re.fullmatch(
-        r"\S+Z \[warning +\] stuck +target='/\\n\\x1b\[2J' worker=2\none\ntwo\n"
-        r"\S+Z \[error +\] failed +worker=2\nKeyError: 'boom'\n",
+        r"\S+Z \[warning +\] stuck +target='/\\n\\x1b\[2J' worker=2\n  one\n  two\n"
+        r"\S+Z \[error +\] failed +worker=2\n  KeyError: 'boom'\n",
         re.sub(r"\x1b\[\d+m", "", shown.getvalue()),
     )
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_no_text_that_is_logged_can_pass_for_another_event(monkeypatch, terminal):
+    class Lines:
+        def __repr__(self):
+            return "a\nforged"
+
+    monkeypatch.setattr(sys, "stderr", shown := io.StringIO())
+    shown.isatty = lambda: terminal
+    with command_log(None, "text"):
+        logging.getLogger("pipeflow.library").warning("Not Found: %s", "/a\nforged\r\x1b[2J\u2028")
+        log.warning("odd", value=Lines())
+        log.error("failed", exc_info=ValueError("/a\nforged\rforged"))
+    lines = shown.getvalue().splitlines()
+    assert len([line for line in lines if not line.startswith("  ")]) == 3
+    assert r"Not Found: /a\nforged\r\x1b[2J\u2028" in lines[0]
 
 
 def serve_one_request(folder, setup, *options):

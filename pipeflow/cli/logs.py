@@ -12,14 +12,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from pathlib import Path
-from textwrap import indent
 from typing import Any
 
 import click
 
 from ..log import LEVELS, Logger
-
-FORMATS = ("text", "json")
 
 _encode = json.JSONEncoder(default=repr).encode
 
@@ -97,17 +94,27 @@ class _Lines(logging.StreamHandler[Any]):
         level, (second, fraction) = record.levelname.lower(), divmod(record.created, 1)
         timestamp = f"{_date_and_time(second)}.{int(fraction * 1e6):06}Z"
         trace = logging.Formatter().formatException(record.exc_info) if record.exc_info else ""
-        if self._as_json or self._in_colour:
+        if self._as_json:
             fields.update(event=event, level=level, timestamp=timestamp)
-            if trace:
-                fields["exception"] = trace
-            return self._in_colour(None, level, fields) if self._in_colour else _encode(fields)
+            return _encode(fields | {"exception": trace} if trace else fields)
         trace = fields.pop("stack", trace)
         if not trace and isinstance(fields.get("report"), str):
-            trace = indent(fields.pop("report"), "  ")  # of a stall, which is read by the line
-        values = "".join([f" {name}={value!r}" for name, value in fields.items()])
-        line = f"{timestamp} [{level:9}] {event:30}{values}"
-        return f"{line}\n{trace}" if trace else line
+            trace = fields.pop("report")  # of a stall, which is read by the line
+        event = _escaped(str(event))
+        if self._in_colour:
+            fields.update(event=event, level=level, timestamp=timestamp)
+            line = "\x1b".join(map(_escaped, self._in_colour(None, level, fields).split("\x1b")))
+        else:
+            values = "".join([f" {name}={value!r}" for name, value in fields.items()])
+            line = f"{timestamp} [{level:9}] {event:30}{_escaped(values)}"
+        # An error's text may quote a client. Only an event begins in the first column.
+        return "\n  ".join([line, *map(_escaped, str(trace).split("\n"))]) if trace else line
+
+
+def _escaped(text: str) -> str:
+    if text.isprintable():
+        return text
+    return "".join([each if each.isprintable() else repr(each)[1:-1] for each in text])
 
 
 @lru_cache(1)

@@ -11,6 +11,7 @@ import click
 from .. import observe
 from ..core.run import Mode
 from ..flow import Flow
+from ..log import Logger
 from .loading import BadSpecification, flow_options, specification_errors
 from .logs import command_log
 
@@ -25,7 +26,7 @@ EXAMPLE: Final = (
 @contextmanager
 def watched(*, plain: bool, trace: str | None, profile: bool) -> Iterator[Mode]:
     """The mode for a run. `trace` is a log format. The profile is shown however the run ends."""
-    if trace is not None:
+    if trace is not None and not Logger.in_command:
         click.get_current_context().with_resource(command_log("info", trace))
     traces = [] if trace is None else [observe.Trace()]
     profiles = [observe.Profile()] if profile else []

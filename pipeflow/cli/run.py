@@ -1,37 +1,88 @@
 """`pipeflow run`."""
 
+import functools
 import os
 import signal
 import sys
-from collections.abc import Callable, Coroutine, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import partial
-from math import ceil
-from types import FrameType
-from typing import Any, Final
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
-import anyio
 import click
 
-from ..backend.threads import from_any_thread
-from ..compose.enclosing import calls_in
-from ..core.run import FAST, PLAIN, Mode, Run
-from ..errors import SpecError, StageError, Stalled, Unfinished
+from ..core.run import FAST, PLAIN, Mode
+from ..errors import StageError, Stalled, Unfinished
 from ..flow import Flow
-from ..graph.graph import Node
 from ..observe import dump_on_signal
 from ..stages.files.encoding import Defaults, defaults, encoding_of
-from ..workers.forks import reset_signals_in_forks
-from .loading import flow_options, show_users_traceback, specification_errors
+from ..workers import systemd
+from ..workers.flows import FlowProgram, Watcher, unshared_sources
+from .loading import (
+    BadSpecification,
+    flow_options,
+    search_first,
+    show_users_traceback,
+    specification_errors,
+)
+from .operating_options import OPERATING_OPTIONS, option_names
+
+if TYPE_CHECKING:
+    from ..workers.oversight import Oversight
 
 FAILED: Final = 1
 STALLED: Final = 3
-GRACE: Final = 30.0
 _BY_SIGNAL: Final = 128
-_CLEAN_UP_TIME: Final = 10  # seconds after SIGTERM, should a stage never let the loop run
+# With none of these, a run has no log of its own, and loads nothing that a server needs.
+_OPERATED_BY: Final = (
+    "workers", "timeout_worker", "reload", "reload_dir", "reload_include", "reload_exclude",
+    "admin_port", "log_level", "log_config",
+)  # fmt: skip
 
-# Runs beside the pipeline, and is cancelled when that has ended.
-Watcher = Callable[[Run], Coroutine[Any, Any, Any]]
+
+class Operation(NamedTuple):
+    """What the operating options come to."""
+
+    backend: str
+    grace: float
+    log_format: str
+    workers: int
+    oversight: "Oversight | None"
+
+
+def _operated(body: Callable[..., None]) -> Callable[..., None]:
+    """Add the operating options, and act on them before the flow is loaded."""
+
+    @functools.wraps(body)
+    def command(**rest: Any) -> None:
+        options = SimpleNamespace(**{n: rest.pop(n) for n in option_names(OPERATING_OPTIONS)})
+        operation = Operation(
+            options.backend, options.grace, options.log_format, options.workers or 1, None
+        )
+        logs_json = options.log_format == "json" and not rest["trace"]
+        given = [getattr(options, name) for name in _OPERATED_BY]
+        if logs_json or any(each is not False and each not in (None, ()) for each in given):
+            operation = operation._replace(oversight=_oversight(options))
+        else:
+            systemd.notify_socket()
+            dump_on_signal(as_json=options.log_format == "json")
+            if options.app_dir:
+                search_first(options.app_dir)
+        body(operation=operation, **rest)
+
+    for option in reversed(OPERATING_OPTIONS):
+        option(command)
+    return command
+
+
+def _oversight(options: SimpleNamespace) -> "Oversight":
+    from ..workers.oversight import overseen
+    from .operating import admin_address, begin, one_line_errors, supervise_if_asked
+
+    with one_line_errors():
+        if (supervisor := begin(options)) is None:
+            supervise_if_asked(options)
+        context = click.get_current_context()
+        return context.with_resource(overseen(supervisor, admin_address(options)))
 
 
 def _check_encoding(
@@ -44,9 +95,9 @@ def _check_encoding(
 
 
 @click.command()
+@_operated
 @flow_options
 @click.option("--plain", is_flag=True, help="Give each stage a task, and take no shortcuts.")
-@click.option("--backend", default="asyncio", type=click.Choice(["asyncio", "trio"]))
 @click.option(
     "--encoding",
     default="utf-8",
@@ -62,36 +113,24 @@ def _check_encoding(
     "--keep-stray-bytes", is_flag=True, help="Pass on bytes that are not valid in the encoding."
 )
 @click.option(
-    "--grace",
-    default=GRACE,
-    type=click.FloatRange(0, 86_400),
-    metavar="SECONDS",
-    help="To finish the records of an endless source, after SIGTERM.",
-)
-@click.option(
     "--checkpoint",
     metavar="FILE",
     help="Keep here which lines or files, from <, glob or follow, are finished, and skip those.",
 )
 @click.option("--progress/--no-progress", default=True, help="On a terminal, after two seconds.")
 @click.option("--trace", is_flag=True, help="Log every output, peek, consume and end of file.")
-@click.option(
-    "--log-format", default="text", type=click.Choice(["text", "json"]), help="Of --trace."
-)
 @click.option("--profile", is_flag=True, help="Show afterwards which stage took the time.")
 def run(
     flow: Flow[Any, Any],
+    operation: Operation,
     plain: bool,
-    backend: str,
     encoding: str,
     input_encoding: str | None,
     output_encoding: str | None,
     keep_stray_bytes: bool,
     checkpoint: str | None,
-    grace: float,
     progress: bool,
     trace: bool,
-    log_format: str,
     profile: bool,
 ) -> None:
     """Run a pipeline: a specification, or the flow that MODULE:NAME names.
@@ -100,49 +139,70 @@ def run(
         pipeflow run '< app.log | locate /ERROR/ | count lines | console'
 
     The exit status is 0 for success, 1 if a stage failed, 2 for a bad specification, 3 for a
-    stall, and 75 if a lock was not granted in time. SIGUSR1 shows what each stage is doing.
+    stall, and 75 if a lock was not granted in time. SIGTERM stops the sources and finishes what
+    was read; the status is 143 if that cut the input short. SIGUSR1 shows what each stage is
+    doing.
     """
     if checkpoint is not None:
         from ..stages.files.resuming import checkpointed
 
         with specification_errors():
             flow = checkpointed(flow, checkpoint)
+    _prepare_worker(flow, operation)
     watchers: list[Watcher] = []
-    if progress and not trace and sys.stderr and sys.stderr.isatty():
+    if progress and not (trace or operation.oversight) and sys.stderr and sys.stderr.isatty():
         from .progress import show_progress
 
         watchers.append(show_progress)
     token = defaults.set(
         Defaults(input_encoding or encoding, output_encoding or encoding, keep_stray_bytes)
     )
-    reset_signals_in_forks()
-    dump_on_signal(as_json=log_format == "json")
     try:
         if trace or profile:
             from .observe import watched
 
+            log_format = operation.log_format
             with watched(plain=plain, trace=log_format if trace else None, profile=profile) as mode:
-                execute(flow, mode, backend, watchers, grace)
+                _execute(flow, mode, watchers, operation)
         else:
-            execute(flow, PLAIN if plain else FAST, backend, watchers, grace)
+            _execute(flow, PLAIN if plain else FAST, watchers, operation)
     finally:
         defaults.reset(token)
 
 
-def execute(
-    flow: Flow[Any, Any],
-    mode: Mode,
-    backend: str,
-    watchers: Sequence[Watcher],
-    grace: float = GRACE,
+def _prepare_worker(flow: Flow[Any, Any], operation: Operation) -> None:
+    """See that no two workers, nor a worker and its successor, read the same records."""
+    supervisor = operation.oversight.supervisor if operation.oversight else None
+    with specification_errors():
+        source = next(unshared_sources(flow.graph.nodes), None) if supervisor else None
+    if supervisor is None or source is None:
+        return
+    if operation.workers > 1:
+        raise BadSpecification(
+            f'--workers: each worker would read all of "{source.declaration.name}", and repeat the '
+            "others' work. Workers can share only a source that acknowledges, such as redisread or "
+            'pf.source(ack=); to use more cores on this one, give a stage executor="process"'
+        )
+    from ..stages.streams.subroutines import check
+
+    with specification_errors():
+        check(flow)  # While the old worker can still stay.
+    supervisor.wait_for_turn()
+    # Starting it again would read everything again, so a failure too is the end of the work.
+    click.get_current_context().call_on_close(functools.partial(supervisor.say, "finished"))
+
+
+def _execute(
+    flow: Flow[Any, Any], mode: Mode, watchers: Sequence[Watcher], operation: Operation
 ) -> None:
     """Run `flow`. If it fails, say why and exit with the status that stands for that."""
-    signals = _Signals(flow, grace)
+    with specification_errors():
+        program = FlowProgram(flow, operation.grace, operation.oversight)
     try:
-        with signals.handled(), specification_errors():
-            anyio.run(_watched, flow, mode, watchers, signals, backend=backend)
+        with specification_errors():
+            program.run(mode, operation.backend, watchers)
     except KeyboardInterrupt:
-        sys.exit(_BY_SIGNAL + (signals.received[-1] if signals.received else signal.SIGINT))
+        sys.exit(_BY_SIGNAL + (program.cut_by or signal.SIGINT))
     except Unfinished as error:
         click.echo(f"Error: {error}; --grace gives it longer", err=True)
         sys.exit(_BY_SIGNAL + signal.SIGTERM)
@@ -157,75 +217,8 @@ def execute(
         locks = sys.modules.get("pipeflow.locks")  # no lock was asked for unless it is loaded
         timed_out = locks is not None and isinstance(error.__cause__, locks.LockTimeout)
         sys.exit(os.EX_TEMPFAIL if timed_out else FAILED)
-
-
-async def _watched(
-    flow: Flow[Any, Any], mode: Mode, watchers: Sequence[Watcher], signals: "_Signals"
-) -> None:
-    async with flow.start(plain=mode) as running:
-        signals.attach(running)
-        try:
-            async with anyio.create_task_group() as group:
-                for watcher in watchers:
-                    group.start_soon(watcher, running)
-                with suppress(StageError, Stalled, SpecError):  # raised again below, ungrouped
-                    await running.wait()
-                group.cancel_scope.cancel()
-        except BaseExceptionGroup as errors:
-            raise errors.exceptions[0] from None
-
-
-class _Signals:
-    """Treats SIGTERM and SIGHUP as Ctrl-C, which cancels the run: files stay as they were.
-
-    But SIGTERM is the only end that an endless source has, so there the first one is a stop.
-    """
-
-    def __init__(self, flow: Flow[Any, Any], grace: float) -> None:
-        self.received: list[int] = []
-        self._nodes = flow.graph.nodes
-        self._grace = grace
-        self._stop_soon: Callable[[], object] | None = None
-
-    @contextmanager
-    def handled(self) -> Iterator[None]:
-        numbers = signal.SIGTERM, signal.SIGHUP
-        ours = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
-        for number in ours:
-            signal.signal(number, self._handle)
-        try:
-            yield
-        finally:
-            for number in ours:
-                signal.signal(number, signal.SIG_DFL)
-
-    def attach(self, running: Run) -> None:
-        endless = set(filter(_is_endless, self._nodes))
-        finite = {n.call for n in self._nodes if not (n in endless or any(n.inputs))}
-
-        def stop() -> None:
-            # A source that would be cut short must not pass for one that has ended.
-            if any(state.node and state.node.call in finite for state in running.states()):
-                signal.raise_signal(signal.SIGTERM)
-            else:
-                running.stop(self._grace)
-
-        if endless:
-            self._stop_soon = partial(from_any_thread(), stop)
-
-    def _handle(self, number: int, frame: FrameType | None) -> None:
-        self.received.append(number)
-        if self._stop_soon is not None and self.received == [signal.SIGTERM]:
-            signal.alarm(ceil(self._grace) + _CLEAN_UP_TIME)
-            self._stop_soon()
-            return
-        signal.alarm(_CLEAN_UP_TIME)
-        handler = signal.getsignal(signal.SIGINT)  # the event loop's own
-        (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, frame)
-
-
-def _is_endless(node: Node) -> bool:
-    return any(call.is_endless for call in calls_in([node]))
+    if program.cut_by is not None:
+        sys.exit(_BY_SIGNAL + program.cut_by)
 
 
 def _reader_has_gone() -> bool:

@@ -9,20 +9,15 @@ A server's command is this much:
 """
 
 import functools
-import importlib.util
-import os
 import ssl
-import sys
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import (
     AbstractAsyncContextManager,
     asynccontextmanager,
-    contextmanager,
 )
 from dataclasses import dataclass, field, replace
-from math import inf
 from types import SimpleNamespace
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
 import click
 
@@ -30,25 +25,16 @@ from .. import net
 from ..flow import Flow
 from ..net._address import remove_if_abandoned
 from ..net._endpoint import EndpointError
-from ..observe import dump_on_signal
-from ..workers import systemd
 from ..workers.lifecycle import Server
-from ..workers.reloading import Sources
-from ..workers.serving import allow_open_files, serve, supervise
-from ..workers.supervisor import Supervision
+from ..workers.oversight import overseen
+from ..workers.serving import allow_open_files, serve
 from ..workers.worker import SupervisorLine
 from .addresses import endpoints_of
-from .loading import import_stages, load_flow, load_object, search_first, specification_errors
-from .logs import command_log
+from .loading import import_stages, load_flow, load_object
+from .operating import admin_address, begin, one_line_errors, require_option, supervise_if_asked
+from .operating_options import option_names
 from .repeats import option_once
-from .serving_options import (
-    COMMON_OPTIONS,
-    WORKER_COUNT,
-    WORKER_TIMEOUT,
-    listener_options,
-    option_names,
-    original_environment,
-)
+from .serving_options import SERVER_OPTIONS, listener_options
 
 __all__ = ["Server", "Settings", "option_once", "run_server", "server_options"]
 
@@ -97,14 +83,14 @@ def server_options(
     body runs in each of them, and not in the supervisor. `check` gets the host and the command's
     own options before anything is bound, in the supervisor too, and may raise a `ClickException`.
     """
-    shared = ([] if port is None else listener_options(port)) + COMMON_OPTIONS
+    shared = ([] if port is None else listener_options(port)) + SERVER_OPTIONS
 
     def decorate(body: _Body) -> _Body:
         @functools.wraps(body)
         def command(**options: Any) -> None:
             values = dict.fromkeys(option_names(listener_options(0)))
             values |= {name: options.pop(name) for name in option_names(shared)}
-            with _one_line_errors():
+            with one_line_errors():
                 check_host = functools.partial(check, **options)
                 body(_prepare(SimpleNamespace(**values), workers_variable, check_host), **options)
 
@@ -120,70 +106,55 @@ def _prepare(
 ) -> Settings:
     """Act on the shared options. A supervisor never returns."""
     _check(options)
-    systemd.notify_socket()
-    supervisor, context = SupervisorLine.take(), click.get_current_context()
-    dump_on_signal(as_json=options.log_format == "json")
-    if options.app_dir or options.log_config:  # A log's configuration may name the app's classes.
-        search_first(options.app_dir or ".")
-    fields = {"worker": supervisor.number} if supervisor else {}
-    context.with_resource(
-        command_log(options.log_level, options.log_format, options.log_config, **fields)
-    )
+    supervisor = begin(options)
     max_connections = options.max_connections or net.MAX_CONNECTIONS
     allow_open_files(2 * max_connections + 1024)
-    admin = None
-    if options.admin_port is not None:
-        admin = net.Address(options.admin_host, options.admin_port)
     endpoints = tuple(supervisor.endpoints) if supervisor else endpoints_of(options)
     for host in [each.address.host for each in endpoints] or [""]:
         check_host(host)
-    if supervisor is None and (workers := _worker_count(options, workers_variable)):
-        _supervise(options, workers, endpoints, admin)
+    if supervisor is None:
+        supervise_if_asked(options, endpoints, workers_variable)
 
     import_stages(options.imports)
     if supervisor is None and options.uds_mode is not None:
         endpoints = tuple(_bound_with_mode(each, options.uds_mode) for each in endpoints)
     host, port = endpoints[0].address if endpoints else ("", 0)
-    cert, key = options.ssl_certfile, options.ssl_keyfile
     return Settings(
         host=host,
         port=port,
         listen=endpoints,
-        tls=net.server_context(cert, key) if cert else None,
+        tls=_tls(options),
         max_connections=max_connections,
         processes=options.processes,
         backend=options.backend,
         grace=options.grace,
-        admin=admin,
+        admin=admin_address(options),
         _supervisor=supervisor,
     )
 
 
 def _check(options: SimpleNamespace) -> None:
-    if options.uds_mode is not None and not (
-        options.uds or any(each.address.path for each in options.listen)
-    ):
+    has_socket_file = options.uds or any(each.address.path for each in options.listen or ())
+    if options.uds_mode is not None and not has_socket_file:
         raise click.UsageError("--uds-mode needs --uds, or --listen unix:PATH")
-    needs = {
-        "ssl-keyfile": "ssl-certfile",
-        "limit-max-requests-jitter": "limit-max-requests",
-        **dict.fromkeys(["reload-dir", "reload-include", "reload-exclude"], "reload"),
-    }
-    for flag, needed in needs.items():
-        given, present = (getattr(options, name.replace("-", "_")) for name in (flag, needed))
-        if given not in (None, ()) and not present:
-            raise click.UsageError(f"--{flag} needs --{needed}")
-    if "" in (*options.reload_include, *options.reload_exclude):
-        raise click.UsageError("a pattern for --reload cannot be empty")
-    if options.reload:
-        _require("--reload", "watchfiles", extra="reload")
-    if options.admin_port is not None:
-        _require("--admin-port", "prometheus-client", extra="metrics")
+    if options.ssl_cert_reqs:
+        require_option(options, "ssl-ca-certs", needed_by=["ssl-cert-reqs"])
+    tls_options = ["ssl-keyfile", "ssl-keyfile-password", "ssl-ca-certs", "ssl-ciphers"]
+    require_option(options, "ssl-certfile", needed_by=tls_options)
+    require_option(options, "limit-max-requests", needed_by=["limit-max-requests-jitter"])
 
 
-def _require(flag: str, package: str, extra: str) -> None:
-    if importlib.util.find_spec(package.replace("-", "_")) is None:
-        raise click.ClickException(f"{flag} needs {package}: pip install '.[{extra}]'")
+def _tls(options: SimpleNamespace) -> ssl.SSLContext | None:
+    if options.ssl_certfile is None:
+        return None
+    return net.server_context(
+        options.ssl_certfile,
+        options.ssl_keyfile,
+        password=options.ssl_keyfile_password,
+        ca_certs=options.ssl_ca_certs,
+        cert_reqs=options.ssl_cert_reqs,
+        ciphers=options.ssl_ciphers,
+    )
 
 
 def _bound_with_mode(endpoint: net.Endpoint, mode: int) -> net.Endpoint:
@@ -192,56 +163,6 @@ def _bound_with_mode(endpoint: net.Endpoint, mode: int) -> net.Endpoint:
     fd = net.bind(*endpoint.address, mode=mode).detach()
     click.get_current_context().call_on_close(functools.partial(remove_if_abandoned, path))
     return replace(endpoint, address=net.Address(f"fd:{fd}", 0))
-
-
-def _worker_count(options: SimpleNamespace, variable: str | None) -> int:
-    """How many workers to supervise, or 0 to serve in this process."""
-    if options.workers or options.reload:
-        return int(options.workers or 1)
-    if variable and (text := os.environ.get(variable)):
-        try:
-            return int(WORKER_COUNT(text))
-        except click.BadParameter as error:
-            raise click.UsageError(f"{variable}: {error.message}") from None
-    return 1 if options.limit_max_requests or options.timeout_worker else 0
-
-
-def _supervise(
-    options: SimpleNamespace,
-    workers: int,
-    endpoints: Sequence[net.Endpoint],
-    admin: net.Address | None,
-) -> NoReturn:
-    timeout, jitter = options.timeout_worker, options.limit_max_requests_jitter
-    if timeout is None:  # In development, what blocks a worker for long is a debugger.
-        timeout = 0 if options.reload else WORKER_TIMEOUT
-    supervision = Supervision(
-        workers=workers,
-        grace=options.grace,
-        timeout=timeout or inf,
-        max_requests=options.limit_max_requests or inf,
-        jitter=(options.limit_max_requests or 0) // 10 if jitter is None else jitter,
-        reload=options.reload,
-        socket_mode=options.uds_mode,
-    )
-    sources = None
-    if options.reload:
-        directories = options.reload_dir or [".", options.app_dir or "."]
-        patterns = options.reload_include, options.reload_exclude
-        sources = Sources(directories, *patterns, also=options.env_file)
-    sys.exit(supervise(supervision, original_environment(), endpoints, admin, sources))
-
-
-@contextmanager
-def _one_line_errors() -> Iterator[None]:
-    try:
-        with specification_errors():
-            yield
-    except EndpointError as error:
-        raise click.UsageError(str(error)) from None
-    except OSError as error:
-        plain = error.strerror if error.filename is None else None
-        raise click.ClickException(plain or str(error)) from error
 
 
 @asynccontextmanager
@@ -266,5 +187,9 @@ def run_server(settings: Settings, serving: AbstractAsyncContextManager[Server])
     An `OSError` or `SpecError` becomes a `click.ClickException`. Other errors escape as they are.
     """
     serving = _listening_as_asked(serving, settings.listen)
-    with _one_line_errors():
-        serve(serving, settings.backend, settings.grace, settings._supervisor, settings.admin)
+    certificate = net.Certificate.of(settings.tls)
+    with (
+        one_line_errors(),
+        overseen(settings._supervisor, settings.admin, certificate) as oversight,
+    ):
+        serve(serving, settings.backend, settings.grace, oversight)

@@ -1,28 +1,8 @@
 """TLS without I/O, so that both back ends share one behaviour, half-close included."""
 
-import os
 import ssl
 
 _RECORD = 16 * 1024
-
-
-def server_context(
-    cert: str | os.PathLike[str], key: str | os.PathLike[str] | None = None
-) -> ssl.SSLContext:
-    """A server's TLS settings, from PEM files. Raises `OSError`, naming the files.
-
-    Its `loaded_from` lists their paths, so that a server of files can keep them back.
-    """
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    try:
-        # With no password given, OpenSSL would stop to prompt for one.
-        context.load_cert_chain(cert, key, password="")
-    except OSError as error:
-        files = f"{cert} and key {key}" if key else f"and key in {cert}"
-        reason = "not a matching, unencrypted PEM pair" if isinstance(error, ssl.SSLError) else None
-        raise OSError(f"cannot load the certificate {files}: {reason or error.strerror}") from error
-    vars(context)["loaded_from"] = [os.path.abspath(path) for path in (cert, key) if path]
-    return context
 
 
 class TlsState:

@@ -4,15 +4,16 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
 from importlib.util import cache_from_source
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from ..log import Logger
 
 log = Logger("pipeflow.workers")
 
 INCLUDED = "*.py", "*.pipe"
-EXCLUDED = ".*", "~*"
+_INSTALLED = "site-packages", "node_modules", "__pycache__"
 
 
 class Sources:
@@ -29,18 +30,51 @@ class Sources:
         self._also = Path(also).resolve() if also else None
         self.directories = sorted({Path(each).resolve() for each in directories})
         self._skipped = [Path(each).resolve() for each in exclude if os.path.isdir(each)]
-        self._include = [*INCLUDED, *include]
-        self._exclude = [*(each for each in EXCLUDED if each not in include), *exclude]
-        self._named = include
+        self._include, self._exclude = [*INCLUDED, *include], exclude
 
     def __contains__(self, path: Path) -> bool:
-        if path == self._also or path.name in self._named:
+        if path == self._also:
             return True
-        return (
-            any(map(path.match, self._include))
-            and not any(map(path.match, self._exclude))
-            and not any(map(path.is_relative_to, self._skipped))
-        )
+        # The deepest, so that what is named with --reload-dir is watched wherever it lies.
+        root = next((each for each in self.directories[::-1] if path.is_relative_to(each)), None)
+        if root is None or any(map(path.is_relative_to, self._skipped)):
+            return False
+        folders = [each for each in path.parents if each != root and each.is_relative_to(root)]
+        if any(
+            _matches(each, pattern, root) for each in (path, *folders) for pattern in self._exclude
+        ):
+            return False
+        patterns = [pattern for pattern in self._include if _matches(path, pattern, root)]
+        # What is left out as a rule is watched for a pattern that spells it, or its first mark.
+        shunned = [each.name for each in (path, *folders) if _is_shunned(each)]
+        return any(all(_spells(pattern, name) for name in shunned) for pattern in patterns)
+
+
+def _is_shunned(path: Path) -> bool:
+    """Hidden and backup files, and the folders of installed packages."""
+    name = path.name
+    return name.startswith((".", "~")) or name in _INSTALLED or (path / "pyvenv.cfg").exists()
+
+
+def _spells(pattern: str, name: str) -> bool:
+    return any(part[0] == name[0] and fnmatchcase(name, part) for part in PurePath(pattern).parts)
+
+
+def _matches(path: Path, pattern: str, root: Path) -> bool:
+    """Whether the path ends as the pattern does. `**` is any number of folders."""
+    wanted = PurePath(pattern).parts
+    if os.path.isabs(pattern):
+        return _parts_match(path.parts, wanted)
+    base = Path.cwd() if path.is_relative_to(Path.cwd()) else root.parent
+    return _parts_match(path.relative_to(base).parts, ("**", *wanted))
+
+
+def _parts_match(parts: Sequence[str], wanted: Sequence[str]) -> bool:
+    if not wanted:
+        return not parts
+    if wanted[0] == "**":
+        return any(_parts_match(parts[skipped:], wanted[1:]) for skipped in range(len(parts) + 1))
+    return bool(parts) and fnmatchcase(parts[0], wanted[0]) and _parts_match(parts[1:], wanted[1:])
 
 
 @contextmanager

@@ -4,47 +4,36 @@ import importlib.util
 import os
 import resource
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import (
     AbstractAsyncContextManager,
-    AbstractContextManager,
     ExitStack,
-    contextmanager,
     suppress,
 )
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import anyio
 
 from .. import net
-from .lifecycle import Lifecycle, Server, announce
+from .lifecycle import Lifecycle, Server
+from .oversight import Oversight, announce, note_reload, open_admin_port
 from .reloading import Sources, watching
 from .supervisor import Supervision, Supervisor
-from .worker import Command, SupervisorLine
-
-if TYPE_CHECKING:
-    from ..observe.admin.reporter import Reporter
-    from ..observe.admin.roster import Roster
+from .worker import Command
 
 
 def serve(
-    serving: AbstractAsyncContextManager[Server],
-    backend: str,
-    grace: float,
-    supervisor: SupervisorLine | None,
-    admin: net.Address | None,
+    serving: AbstractAsyncContextManager[Server], backend: str, grace: float, oversight: Oversight
 ) -> None:
     """Run a server until a signal has drained it, or it has finished."""
     use_uvloop = backend == "asyncio" and importlib.util.find_spec("uvloop") is not None
-    with _reporter(supervisor, admin) as reporter:
-        anyio.run(
-            Lifecycle(grace, supervisor, reporter).run,
-            serving,
-            backend=backend,
-            backend_options={"use_uvloop": True} if use_uvloop else {},
-        )
+    anyio.run(
+        Lifecycle(grace, oversight).run,
+        serving,
+        backend=backend,
+        backend_options={"use_uvloop": True} if use_uvloop else {},
+    )
 
 
 def supervise(
@@ -56,12 +45,14 @@ def supervise(
 ) -> int:
     """Run this command afresh in each worker, until stopped. Returns the exit status."""
     with ExitStack() as stack:
+        roster = stack.enter_context(open_admin_port(admin))
         supervisor = Supervisor(
             _own_command(environment),
             endpoints,
             supervision,
             on_ready=partial(announce, workers=supervision.workers),
-            admin_line=stack.enter_context(_open_admin_port(admin)).line_to if admin else None,
+            on_reloaded=partial(note_reload, roster),
+            admin_line=roster.line_to if roster else None,
         )
         if sources is not None:
             stack.enter_context(watching(sources, supervisor.reload))
@@ -90,26 +81,3 @@ def allow_open_files(wanted: int) -> None:
             return
         except (OSError, ValueError):
             wanted = wanted * 3 // 4  # macOS has a ceiling that the hard limit does not show.
-
-
-def _open_admin_port(address: net.Address) -> "AbstractContextManager[Roster]":
-    from ..observe.admin.port import admin_port
-
-    return admin_port(address)
-
-
-@contextmanager
-def _reporter(
-    supervisor: SupervisorLine | None, admin: net.Address | None
-) -> Iterator["Reporter | None"]:
-    """What answers for this server on the admin port, which is the supervisor's if there is one."""
-    if (supervisor.admin_line if supervisor else admin) is None:
-        yield None
-        return
-    from ..observe.admin.reporter import Reporter
-
-    if supervisor and supervisor.admin_line:
-        yield Reporter(supervisor.admin_line)
-    elif admin:
-        with _open_admin_port(admin) as roster, roster.line_to(0) as line:
-            yield Reporter(line)

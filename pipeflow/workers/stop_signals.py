@@ -12,28 +12,32 @@ import anyio
 
 from ..log import Logger
 from .forks import reset_signals_in_forks
+from .terminal import Terminal
 
 log = Logger("pipeflow.serve")
 
 EXIT_MARGIN = 10.0  # seconds to exit in, after the grace period
 HURRIED_EXIT = 2.0  # and after a SIGINT that cuts the grace period short
 
+_WANTED = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
+
 
 class StopSignals:
-    """SIGTERM, SIGINT or SIGHUP asks for a drain, and a SIGINT after that for a stop at once.
+    """SIGTERM or SIGINT asks for a drain, and a SIGINT after that for a stop at once.
+
+    SIGHUP asks for a reload; but for a drain from a supervisor, or when the terminal has closed.
 
     If the process has not ended in time, it is ended. A signal is heard twice, since neither way
     is enough. Python's handler cannot run while the main thread waits inside a C library. A thread
     that reads the wake-up descriptor cannot run while the main thread keeps the interpreter's lock.
     """
 
-    def __init__(self, grace: float, *, announce: bool) -> None:
+    def __init__(self, grace: float, *, supervised: bool) -> None:
         self.first: signal.Signals | None = None
         self.hurried = False
-        self._grace, self._announce = grace, announce
-        self._wanted = [signal.SIGTERM, signal.SIGINT]
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
-            self._wanted.append(signal.SIGHUP)
+        self._grace, self._supervised = grace, supervised
+        self._terminal = Terminal()
+        self._reload_wanted = False
         self._heard_by: set[str] = set()
         self._loops_wakeup = -1
 
@@ -53,14 +57,26 @@ class StopSignals:
             stack.callback(self._wakeup.shutdown, socket.SHUT_WR)
             self._take_wakeup()
             stack.callback(lambda: signal.set_wakeup_fd(self._loops_wakeup))
-            for number in self._wanted:
+            for number in _WANTED:
                 stack.callback(signal.signal, number, signal.signal(number, self._handle))
             yield
 
     async def changed(self) -> None:
-        """Wait until `first` or `hurried` has been set."""
+        """Wait until `first` or `hurried` may have been set, or a reload asked for."""
         await anyio.wait_readable(self._news)
         self._news.recv(16)
+
+    @property
+    def should_exit(self) -> bool:
+        """uvicorn's name. sse-starlette reads it on SIGTERM's handler, to end endless streams."""
+        return self.first is not None
+
+    def take_reload(self) -> bool:
+        wanted, self._reload_wanted = self._reload_wanted, False
+        return wanted
+
+    def _is_reload(self, number: int) -> bool:
+        return number == signal.SIGHUP and not (self._supervised or self._terminal.has_closed())
 
     def _take_wakeup(self) -> None:
         ours = self._wakeup.fileno()
@@ -69,6 +85,10 @@ class StopSignals:
 
     def _handle(self, number: int, _frame: object) -> None:
         self._take_wakeup()  # asyncio takes it back whenever an app adds a handler.
+        if self._is_reload(number):
+            self._reload_wanted = True
+            self._news_writer.send(b"\0")
+            return
         self._note("handler", number)
         with suppress(OSError):
             self._wakeup.send(b"\0")  # The thread does the rest, which takes locks.
@@ -87,14 +107,16 @@ class StopSignals:
         draining = hurrying = False
         while numbers := reader.recv(256):
             for number in filter(None, numbers):
-                if number in self._wanted:
+                if self._is_reload(number):
+                    self._news_writer.send(b"\0")  # The handler can run once the loop wakes.
+                elif number in _WANTED:
                     self._note("thread", number)
                 elif self._loops_wakeup >= 0:
                     with suppress(OSError):  # The app may have a handler in the event loop.
                         os.write(self._loops_wakeup, bytes([number]))
             if self.first is not None and not draining:
                 draining = True
-                if self._announce:
+                if not self._supervised:
                     log.info("stopping", signal=self.first.name, grace=self._grace)
                 self._pass_on(self._grace + EXIT_MARGIN, "long after the grace period")
             if self.hurried and not hurrying:

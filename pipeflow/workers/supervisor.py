@@ -21,8 +21,10 @@ from ..compose.calls.failures import Retry
 from ..log import Logger
 from ..net._address import Address, remove_socket_file
 from ..net._endpoint import Endpoint, bind_among
+from . import systemd
 from .stacks import describe_stack
 from .stop_signals import EXIT_MARGIN
+from .terminal import Terminal
 from .worker import Command, Worker
 
 log = Logger("pipeflow.workers")
@@ -87,7 +89,8 @@ class Supervisor:
     """Keeps workers running `command`, which must call `SupervisorLine.take`.
 
     SIGTERM and SIGINT drain them all, and a second SIGINT kills them. SIGHUP replaces them one
-    at a time. SIGUSR1 is passed on. With no `endpoints`, the workers listen on nothing.
+    at a time, and `on_reloaded` is told whether that worked. SIGUSR1 is passed on.
+    With no `endpoints`, the workers listen on nothing.
     `admin_line` is entered with each worker's number, to give its line to the admin port, and is
     left when that worker has ended.
     """
@@ -99,10 +102,12 @@ class Supervisor:
         options: Supervision,
         *,
         on_ready: Callable[[Sequence[Endpoint]], object],
+        on_reloaded: Callable[[bool], object],
         admin_line: Callable[[int], AbstractContextManager[socket.socket]] | None = None,
     ) -> None:
         self._command, self._endpoints, self._options = command, endpoints, options
         self._on_ready, self._admin_line = on_ready, admin_line
+        self._on_reloaded, self._terminal = on_reloaded, Terminal()
         self._selector = selectors.DefaultSelector()
         self._listening = ExitStack()
         self._slots = [_Slot(number + 1) for number in range(options.workers)]
@@ -173,13 +178,16 @@ class Supervisor:
     def _on_signals(self, numbers: bytes) -> None:
         self._tend_at = 0
         for number in numbers:
+            stops = number in (signal.SIGTERM, signal.SIGINT)
+            stops |= number == signal.SIGHUP and self._terminal.has_closed()
             if number == signal.SIGINT and self._stopping:
                 self._kill_all()
-            elif number in (signal.SIGTERM, signal.SIGINT) and not self._stopping:
+            elif stops and not self._stopping:
                 log.info("stopping", signal=signal.Signals(number).name, grace=self._options.grace)
                 self._stop()
             elif number == signal.SIGHUP and not self._stopping:
                 log.info("replacing workers")
+                systemd.reloading()
                 self.reload()
             elif number == signal.SIGUSR1:
                 for worker in self._workers:
@@ -204,8 +212,10 @@ class Supervisor:
         attended = {w.slot for w in self._workers if w.serving and w.child.silence < LATE_AFTER}
         unattended = sum(1 << slot.number for slot in self._slots if slot not in attended)
         for worker in self._workers:
-            if worker.serving:
+            if worker.serving and not worker.child.awaits_turn:
                 worker.child.ask(unattended, elapsed)
+            elif worker.serving and len(self._workers) == 1:
+                worker.child.give_turn()
         if not self._stopping:
             self._fill_slots(now)
             self._replace_next()
@@ -254,6 +264,7 @@ class Supervisor:
             return  # One is starting.
         if self._replacing and serving and all(w.version == self._version for w in serving):
             self._replacing = False
+            self._on_reloaded(True)
             log.info("workers replaced")
         allowed = 0 if self._replacing else len(self._slots)
         if due and draining <= (MAX_DRAINING_ON_RELOAD if self._options.reload else allowed):
@@ -324,6 +335,11 @@ class Supervisor:
         if worker.dismissed:
             if status > 0 and (child.finished or self._stopping):
                 self._status = self._status or status
+            if child.finished and self._options.reload and not self._stopping:
+                log.info("finished: waiting for a change", status=status)
+                self._status = 0
+                if slot.worker is worker:
+                    slot.worker = None
         elif worker is self._successor:
             log.error("new worker cannot start: the old ones stay", **child.fields, status=status)
             self._keep_old_workers(worker.version)
@@ -346,6 +362,8 @@ class Supervisor:
 
     def _keep_old_workers(self, version: int) -> None:
         """Give up on this version, and try recycling again only after another share of requests."""
+        if self._replacing:
+            self._on_reloaded(False)
         self._successor, self._can_start = None, False
         self._replacing = version < self._version
         for worker in self._workers:
@@ -374,6 +392,7 @@ class Supervisor:
             worker.child.process.send_signal(number)
 
     def _stop(self) -> None:
+        systemd.stopping()
         self._stopping, self._successor = True, None
         self._listening.close()
         for slot in self._slots:

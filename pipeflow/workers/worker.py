@@ -4,7 +4,8 @@ They exchange lines of text over a socket. A worker says `ready`, and at the end
 `leaving`. In between, the supervisor keeps asking it one question at a time, and the worker's event
 loop answers, which shows that it runs. The question names the listening sockets that nobody is
 attending to, as a bit for each worker number. The answer is `served` and a count. The supervisor
-may also say `recycle`, which is a SIGHUP that is in no hurry.
+may also say `recycle`, which is a SIGHUP that is in no hurry. A worker that must not run beside
+another says `ready alone`, and does nothing until it is told `go`.
 """
 
 import faulthandler
@@ -85,7 +86,7 @@ class Worker:
         self.number = number
         self.fields = {"worker": number, "pid": self.process.pid}
         self.ready_at = inf
-        self.finished = self.leaving = False
+        self.finished = self.leaving = self.awaits_turn = False
         self.served = 0
         self.silence = 0.0  # seconds for which the last question has gone unanswered
         self.stack: list[FrameSummary] | None = None
@@ -99,6 +100,10 @@ class Worker:
         else:
             self._asked = True
             self.say(f"{unattended:x}")
+
+    def give_turn(self) -> None:
+        self.awaits_turn = False
+        self.say("go")
 
     def say(self, text: str) -> None:
         with suppress(OSError):  # It has died, as its exit status will say.
@@ -120,12 +125,12 @@ class Worker:
             if line.startswith("served "):
                 self.served, self.silence, self._asked = int(line.split()[1]), 0.0, False
                 self.stack = None
-            elif line == "ready":
-                self.ready_at = time.monotonic()
+            elif line.startswith("ready") and self.ready_at == inf:
+                self.ready_at, self.awaits_turn = time.monotonic(), line == "ready alone"
             elif (frame := _FRAME.fullmatch(line)) and self.stack is not None:
                 checkcache(frame[1])
                 self.stack.insert(0, FrameSummary(frame[1], int(frame[2]), frame[3]))
-            self.finished |= line == "finished"
+            self.finished |= line == "finished" and not self.leaving
             self.leaving |= line == "leaving"
         return bool(data)
 
@@ -173,6 +178,11 @@ class SupervisorLine:
     def say(self, news: str) -> None:
         with suppress(OSError):  # The supervisor has gone, as the lifeline will show.
             self._line.sendall(f"{news}\n".encode())
+
+    def wait_for_turn(self) -> None:
+        """Block until every other worker has ended."""
+        self.say("ready alone")
+        self._line.recv(len("go\n"), socket.MSG_WAITALL)
 
     async def answer(self, served: Callable[[], int]) -> None:
         """Answer questions until cancelled, and accept the clients of workers that cannot."""

@@ -77,10 +77,33 @@ def test_reload_waits_for_the_cure_of_an_app_that_never_started(tmp_path, code, 
 def test_which_files_cause_a_reload(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("build").mkdir()
-    sources = Sources(["."], ["*.html", ".flags"], ["build", "test_*"], also=".env")
-    wanted = ["a.py", "lib/b.py", "c.pipe", "d.html", ".env", ".flags"]
-    others = ["a.pyc", "a.log", ".#a.py", "build/e.py", "test_a.py"]
+    Path("env").mkdir()
+    Path("env/pyvenv.cfg").touch()
+    include = ["*.html", ".flags", "templates/**/*.txt", ".config/*.toml"]
+    exclude = ["build", "test_*", "built/**", "**/made/*.py", "out/"]
+    sources = Sources([".", ".venv/src/mine"], include, exclude, also=".env")
+    wanted = ["a.py", "lib/b.py", "c.pipe", "d.html", ".env", ".flags", "rebuilt/a.py"]
+    wanted += ["templates/a.txt", "templates/a/b/c.txt", ".config/a.toml", ".venv/src/mine/a.py"]
+    others = ["a.pyc", "a.log", ".#a.py", "build/e.py", "test_a.py", "a.txt", "built/x.py"]
+    others += ["built/a/x.py", "made/x.py", "a/b/made/x.py", "out/a/x.py", "test_data/x.py"]
+    others += [".venv/lib/x.py", "env/bin/x.py", ".git/x.html", "web/node_modules/a/x.html"]
     assert [name for name in wanted + others if tmp_path / name in sources] == wanted
+
+
+@pytest.mark.parametrize("loop", ["asyncio", "trio"])
+def test_only_the_files_that_the_options_choose_cause_a_reload(tmp_path, loop):
+    for name in "src/built/a", "src/.venv/lib", "elsewhere":
+        (tmp_path / name).mkdir(parents=True)
+    write_app(tmp_path / "src", "open('src/answer.txt').read()")
+    (tmp_path / "src/answer.txt").write_text("1")
+    options = ["--reload", "--reload-dir=src", "--reload-include=*.txt", "--app-dir=src"]
+    with serving(tmp_path, *options, "--reload-exclude=built/**", "--backend", loop) as server:
+        for name in "src/built/a/x.py", "src/.venv/lib/x.py", "elsewhere/x.py", "src/answer.txt":
+            (tmp_path / name).write_text("2")
+        server.wait_for("workers replaced")
+        assert get(server.port) == "2"
+    changed = {name for event in server.logged("reloading") for name in event["changed"]}
+    assert changed == {str(tmp_path / "src/answer.txt")}
 
 
 def test_an_env_file_gives_way_to_the_environment_and_is_read_by_each_new_worker(tmp_path):

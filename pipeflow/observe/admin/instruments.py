@@ -15,6 +15,7 @@ from ...compose.enclosing import calls_in
 from ...core.run import Run
 from ...flow import Flow
 from ...graph.declaration import Call
+from ...net import Certificate
 
 SAMPLE_INTERVAL: Final = 0.05
 _SAMPLING_SHARE: Final = 0.005  # of the time, at most, so that many pools are sampled less often
@@ -22,6 +23,7 @@ _STAGES_AT_ONCE: Final = 256
 # The upper bounds, in seconds, of the histogram of requests' durations.
 _BOUNDS: Final = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 BUCKETS: Final = (*(str(float(bound)) for bound in _BOUNDS), "+Inf")
+EXPIRY: Final = "certificate_expiry_timestamp_seconds"
 
 # A metric's name, and then the values of its labels.
 Series = tuple[str, ...]
@@ -60,7 +62,8 @@ class Instruments:
     loop's could never catch a process in the middle of a plain function.
     """
 
-    def __init__(self, server: object) -> None:
+    def __init__(self, server: object, certificate: Certificate | None = None) -> None:
+        self._certificate = certificate
         self._run: Run | None = getattr(server, "run", None)
         if self._run is not None:
             self._run.itemized.update(c for c in calls_in(self._run._nodes) if not _wraps(c))
@@ -78,6 +81,8 @@ class Instruments:
     async def read(self) -> Readings:
         readings: Readings = dict.fromkeys(self._rates(), 0.0) | self._seconds
         readings["cpu_seconds_total",] = time.process_time()
+        if (certificate := self._certificate) is not None and certificate.expires is not None:
+            readings[EXPIRY, certificate.path] = certificate.expires
         if (listener := self._listener) is not None:
             readings["connections",] = len(listener.connections)
             readings["connections_accepted_total",] = listener.accepted

@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
-from .instruments import BUCKETS, Readings
+from .instruments import BUCKETS, EXPIRY, Readings
 from .roster import is_counter
 
 # Each metric's help, and then the names of its labels.
@@ -31,6 +31,10 @@ METRICS: Final = {
     "spool_failed_messages": ("Messages in a spool that were given up, or are damaged.", "spool"),
     "workers": ("Workers, by state.", "state"),
     "worker_starts_total": ("Workers started, replacements included.",),
+    "reloads_total": ("Reloads that were asked for, and have succeeded.",),
+    "reload_failures_total": ("Reloads that failed, and left the old code or certificate.",),
+    "last_reload_successful": ("1, or 0 if the latest reload failed.",),
+    EXPIRY: ("When the certificate in use expires; the earliest among the workers.", "file"),
     "cpu_seconds_total": ("Processor time used by the workers.",),
 }
 DURATIONS: Final = "http_request_duration_seconds"

@@ -13,6 +13,7 @@ from typing import Any, Final
 import anyio
 
 from ...log import Logger
+from ...net import Certificate
 from .instruments import Instruments
 from .spools import find_spools
 
@@ -24,15 +25,15 @@ _SEND_TIMEOUT: Final = 5.0
 class Reporter:
     """Set `stopping` once the server has begun to drain."""
 
-    def __init__(self, line: socket.socket) -> None:
+    def __init__(self, line: socket.socket, certificate: Certificate | None = None) -> None:
         self.stopping = False
-        self._line = line
+        self._line, self._certificate = line, certificate
         line.settimeout(_SEND_TIMEOUT)
 
     @asynccontextmanager
     async def reporting(self, server: Any) -> AsyncIterator[None]:
         """Answer for `server` until the block ends, and then send its last readings."""
-        with closing(Instruments(server)) as instruments:
+        with closing(Instruments(server, self._certificate)) as instruments:
             self._tell(spools=find_spools(server.run) if hasattr(server, "run") else {})
             try:
                 async with anyio.create_task_group() as group:

@@ -9,11 +9,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Final
 
-from .instruments import Readings
+from .instruments import EXPIRY, Readings
 
 PATIENCE: Final = 2.0  # seconds, for an event loop to answer
 STATES: Final = ("starting", "serving", "stopping", "blocked")
 
+_OWN_COUNTERS: Final = "worker_starts_total", "reloads_total", "reload_failures_total"
 _MOMENT: Final = 0.1
 # More could fill a line and block the asker: macOS ignores MSG_DONTWAIT when it sends.
 _MAX_UNANSWERED: Final = 64
@@ -36,7 +37,8 @@ class Roster:
     def __init__(self) -> None:
         self.spools: dict[str, str] = {}
         self._workers: list[_Worker] = []
-        self._totals: Readings = defaultdict(float, {("worker_starts_total",): 0.0})
+        self._totals: Readings = defaultdict(float, {(name,): 0.0 for name in _OWN_COUNTERS})
+        self._totals["last_reload_successful",] = 1
         self._asked = 0
         self._news = threading.Condition()
 
@@ -63,6 +65,11 @@ class Roster:
                     self._workers.remove(worker)
                     self._news.notify_all()
 
+    def note_reload(self, succeeded: bool) -> None:
+        with self._news:
+            self._totals["reloads_total" if succeeded else "reload_failures_total",] += 1
+            self._totals["last_reload_successful",] = succeeded
+
     def health(self) -> str:
         """`serving` as soon as any worker says so, and otherwise what the trouble is."""
         with self._news:
@@ -78,7 +85,9 @@ class Roster:
                 readings["workers", state] = [*states.values()].count(state)
             for worker in states:
                 for series, value in worker.readings.items():
-                    if not is_counter(series[0]):
+                    if series[0] == EXPIRY:
+                        readings[series] = min(value, readings.get(series, value))
+                    elif not is_counter(series[0]):
                         readings[series] += value
         return readings
 
