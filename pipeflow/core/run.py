@@ -47,6 +47,8 @@ _TIMED_OUT: Final = "the flow did not drain within its grace, and was cancelled"
 
 # The runs of this process that have not closed, for dumps.
 LIVE: Final[dict["Run", None]] = {}
+# Each is told of every run, by `on_launched` and `on_closed`, for metrics.
+WATCHERS: Final[list[Any]] = []
 
 
 class Run:
@@ -99,6 +101,8 @@ class Run:
         """Start the stages. Call `close` afterwards, even if this raises."""
         self._nodes = graph.nodes
         LIVE[self] = None
+        for watcher in WATCHERS:
+            watcher.on_launched(self)
         return self.root.launch(graph)
 
     def graph_of(self, flow: str | Describable) -> Graph:
@@ -192,6 +196,8 @@ class Run:
             except anyio.get_cancelled_exc_class() as cancelled:  # Task.cancel knows no shield
                 interruption = cancelled
         LIVE.pop(self, None)
+        for watcher in WATCHERS:
+            watcher.on_closed(self)
         if interruption is not None:
             raise interruption
 

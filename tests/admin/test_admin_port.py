@@ -7,6 +7,7 @@ import sys
 import time
 from contextlib import ExitStack, contextmanager
 
+import httpx
 import pytest
 from support.admin import Admin
 from support.processes import served, wait_until
@@ -87,6 +88,51 @@ def test_http_requests_are_counted_one_by_one(serving, tmp_path):
         client.shutdown(socket.SHUT_WR)
         assert client.makefile("rb").read().count(b"HTTP/1.1 200") == 5
         assert admin.metrics()["records_written_total deal"] == 5
+
+
+SHOP = """
+import contextlib, os, anyio, fastapi, pipeflow as pf
+
+async def predict(word):
+    while word == "slow" and not os.path.exists("release"):
+        await anyio.sleep(0.01)
+    return word
+
+@contextlib.asynccontextmanager
+async def lifespan(app):
+    async with pf.pool(pf.map(predict), 3).service() as app.state.model:
+        yield
+
+app = fastapi.FastAPI(lifespan=lifespan)
+
+@app.get("/call/{word}")
+async def call(word):
+    return await app.state.model.call(word)
+
+@app.get("/find/{word}")
+def find(word):
+    return (pf.source(["fig", "lime"]) | f"locate /{word}/" | pf.map(len)).collect_sync()
+"""
+
+
+@pytest.mark.parametrize("loop", ["asyncio", "trio"])
+def test_an_apps_own_services_and_flows_are_counted(serving, tmp_path, loop):
+    (tmp_path / "shop.py").write_text(SHOP)
+    with serving("serve", "http", "--app=shop:app", "--backend", loop) as admin:
+        for path in "call/a", "call/b", "find/fig", "find/secret":
+            url = f"http://127.0.0.1:{admin.server.port}/{path}"
+            assert httpx.get(url, trust_env=False).status_code == 200
+        with admin.dial() as client:
+            client.sendall(b"GET /call/slow HTTP/1.1\r\nHost: a\r\n\r\n")
+            wait_until(lambda: admin.metrics()["service_calls map(predict)"] == 1)
+            metrics = admin.metrics()
+    assert metrics["records_written_total map(predict)"] == 2
+    assert (metrics["processes map busy"], metrics["processes map idle"]) == (1, 2)
+    assert (metrics["records_taken_total locate"], metrics["records_taken_total map(len)"]) == (
+        4,
+        1,
+    )
+    assert "secret" not in str(metrics)
 
 
 def test_counts_are_exact_while_hundreds_of_pipelines_are_alive(serving):

@@ -9,17 +9,14 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any, Final
 
-from anyio.lowlevel import checkpoint
-
 from ...compose.enclosing import calls_in
+from ...compose.service.service import Service
 from ...core.run import Run
-from ...flow import Flow
-from ...graph.declaration import Call
 from ...net import Certificate
+from .records import RecordCounts
 
 SAMPLE_INTERVAL: Final = 0.05
 _SAMPLING_SHARE: Final = 0.005  # of the time, at most, so that many pools are sampled less often
-_STAGES_AT_ONCE: Final = 256
 # The upper bounds, in seconds, of the histogram of requests' durations.
 _BOUNDS: Final = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 BUCKETS: Final = (*(str(float(bound)) for bound in _BOUNDS), "+Inf")
@@ -65,8 +62,7 @@ class Instruments:
     def __init__(self, server: object, certificate: Certificate | None = None) -> None:
         self._certificate = certificate
         self._run: Run | None = getattr(server, "run", None)
-        if self._run is not None:
-            self._run.itemized.update(c for c in calls_in(self._run._nodes) if not _wraps(c))
+        self._records = RecordCounts(self._run)
         self._listener = getattr(server, "listener", None)
         self._waiting = getattr(server, "waiting", getattr(self._listener, "waiting", None))
         self._own_pool: str = getattr(server, "pool_label", "")
@@ -77,6 +73,7 @@ class Instruments:
 
     def close(self) -> None:
         self._closed.set()
+        self._records.close()
 
     async def read(self) -> Readings:
         readings: Readings = dict.fromkeys(self._rates(), 0.0) | self._seconds
@@ -98,7 +95,12 @@ class Instruments:
         for name, pool in self._named_pools():
             if pool.settings.is_auto:
                 counts["pool_size", name, pool.reason] += pool.size
-        return readings | counts | (await _count_records(self._run) if self._run else {})
+        for run in self._records.runs():
+            for service in (each for each in run._nodes[0].call.args if isinstance(each, Service)):
+                calls = calls_in(service._graph.nodes)
+                first = self._records.app_label(next(c.name for c in calls if c.inner is None))
+                counts["service_calls", first] += service.pending
+        return readings | counts | await self._records.read()
 
     def _pools(self) -> Iterator[tuple[str, int, int]]:
         for name, pool in self._named_pools():
@@ -106,10 +108,15 @@ class Instruments:
             yield name, max(0, pool.size - idle), idle
 
     def _named_pools(self) -> Iterator[tuple[str, Any]]:
-        for number, pool in enumerate(list(self._run.pools) if self._run else ()):
-            name = pool.settings.flow.graph.nodes[0].call.declaration.name
-            # A server's own pool starts before any within it, and may begin with a user's stage.
-            yield (not number and self._own_pool) or name, pool
+        for run in self._records.runs():
+            for number, pool in enumerate(list(run.pools)):
+                # A server's own pool starts first, and may begin with a user's stage.
+                if run is self._run and not number and self._own_pool:
+                    yield self._own_pool, pool
+                else:
+                    calls = calls_in(pool.settings.flow.graph.nodes)
+                    kinds = (call.declaration for call in calls)
+                    yield next((kind.name for kind in kinds if not kind.hidden), "pool"), pool
 
     def _rates(self) -> Counter[Series]:
         """How fast each sum of seconds is growing now."""
@@ -130,27 +137,3 @@ class Instruments:
                 self._seconds[series] = self._seconds.get(series, 0.0) + rate * (now - before)
             before = now
             interval = max(SAMPLE_INTERVAL, (time.thread_time() - spent) / _SAMPLING_SHARE)
-
-
-def _wraps(call: Call) -> bool:
-    """If so, its name has the text of the stages within it, whose operands may be secret."""
-    operands = *call.args, *call.kwargs.values()
-    return call.inner is not None or any(isinstance(each, Flow) for each in operands)
-
-
-async def _count_records(run: Run) -> Counter[Series]:
-    """`run.counts()`, without holding up the event loop while thousands of stages are visited.
-
-    A stage that ends meanwhile keeps its counts, and is not in this copy of the ended ones'.
-    """
-    totals, stages = dict(run._counted), list(run.root.all_stages())
-    for number, stage in enumerate(stages, 1):
-        run._add_counts(stage, totals)
-        if not number % _STAGES_AT_ONCE:
-            await checkpoint()
-    counts: Counter[Series] = Counter()
-    for key, (taken, written) in totals.items():
-        name = key if isinstance(key, str) else key.name
-        counts["records_taken_total", name] += taken
-        counts["records_written_total", name] += written
-    return counts

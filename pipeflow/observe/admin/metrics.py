@@ -19,6 +19,7 @@ METRICS: Final = {
     "pool_size": ("The size that a pool has chosen for itself, and why.", "pool", "reason"),
     "process_busy_seconds_total": ("Time for which a pool's processes were busy; sampled.", "pool"),
     "pool_full_seconds_total": ("Time for which a pool had no idle process; sampled.", "pool"),
+    "service_calls": ("Calls of a service that are waiting or under way.", "service"),
     "waiting": ("Connections or requests that wait for a process.",),
     "waiting_seconds_total": ("Time that they have all spent waiting for a process; sampled.",),
     "connections": ("Open connections.",),

@@ -16,6 +16,7 @@ from .._replies import send_file
 from .._settings import SENDS_PER_TURN
 from .._site import App, Message
 from ..protocol.checks import tokens
+from .tls import tls_extension
 
 log = Logger("pipeflow.http")
 
@@ -48,6 +49,8 @@ def scope_of(request: Request, state: dict[str, Any]) -> Message:
         "state": state.copy() if request._state is None else state | request._state,
         "extensions": {"http.response.pathsend": {}, "http.response.trailers": {}},
     }
+    if (session := connection.transport.tls) is not None:
+        scope["extensions"]["tls"] = tls_extension(session)
     if root_path := connection.shared.settings.root_path:
         scope["root_path"] = root_path
         scope["path"] = root_path + request.path

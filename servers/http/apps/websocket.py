@@ -65,12 +65,13 @@ class WebSocket(net.Receiver):
         if not self._check_handshake():
             return
         del scope["method"]
+        tls = {"tls": scope["extensions"]["tls"]} if "tls" in scope["extensions"] else {}
         scope |= {
             "type": "websocket",
             "asgi": {"version": "3.0", "spec_version": "2.5"},
             "scheme": "wss" if request.scheme == "https" else "ws",
             "subprotocols": list(self._offered),
-            "extensions": {"websocket.http.response": {}},
+            "extensions": {"websocket.http.response": {}, **tls},
         }
         connection.call_on_end(request, self._on_handshake_over)
         code = CloseCode.INTERNAL_ERROR
