@@ -10,6 +10,7 @@ from . import page
 NAMES = [
     "engine",
     "files",
+    "scripts",
     "stages",
     "streams",
     "embedding",

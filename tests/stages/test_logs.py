@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import pipeflow as pf
 from pipeflow.stages.files.encoding import Decoding
-from pipeflow.stages.files.lines import CrlfLine, LineDecoder
+from pipeflow.stages.files.lines import CrlfLine, LfLine, LineDecoder
 
 UTF8 = Decoding("utf-8", "strict")
 LIBRARIES = pytest.mark.parametrize(
@@ -85,7 +85,9 @@ def test_line_ends_do_not_depend_on_where_the_blocks_end(blocks):
     *whole, last = text.split("\n" if "\n" in text else "\r")
     assert found == [line.removesuffix("\r") for line in whole] + [last] * bool(last)
     marked = [line.endswith("\r") for line in whole]
-    assert [type(line) is CrlfLine for line in found[: len(whole)]] == marked
+    changes = zip(marked, [False, *marked], strict=False)
+    kinds = [str if now == before else CrlfLine if now else LfLine for now, before in changes]
+    assert list(map(type, found[: len(whole)])) == kinds
 
 
 def test_a_long_file_of_cr_lines_is_not_kept_whole(monkeypatch):

@@ -3,12 +3,12 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Final
 
 from .bad_rows import BadRow, OnBad, where
 from .formulas import SIGNS, unguarded
-from .lines import CrlfLine, FirstLine
+from .lines import CrlfLine, FirstLine, LfLine
 
 # Of a row that spans lines.
 MAX_ROW: Final = 1 << 24  # characters
@@ -16,18 +16,11 @@ MAX_ROW_LINES: Final = 250_000
 MAX_TITLE: Final = 100  # lines at the top that may turn out to be no part of the table
 SEPARATORS: Final = ",;\t|"  # that a file may show
 _SPELLINGS: Final = {"\t": "TAB", "|": "7c"}  # in a specification
+_ALL_COMMAS: Final = str.maketrans(dict.fromkeys(SEPARATORS, ","))
 _CONVINCING: Final = 20  # misfits in a row, with as many fields as each other
+_LINE_ENDS: Final[dict[type, str]] = {CrlfLine: "\r\n", LfLine: "\n"}
 _QUOTED: Final = re.compile('"[^"]*"?')
 _MAY_HAVE_GUARD: Final = re.compile(f"'{SIGNS}").search
-
-
-class _CrLine(str):
-    """A line that ended in CR alone."""
-
-    __slots__ = ()
-
-
-_LINE_ENDS: Final = {CrlfLine: "\r\n", _CrLine: "\r"}
 
 
 class CsvParser:
@@ -48,19 +41,21 @@ class CsvParser:
         may_repeat: Callable[[bool], bool],
         columns: list[str],
     ) -> None:
-        self.unfinished: list[str] = []  # the lines of a row whose quoted field is still open
+        self.unfinished: list[str] = []  # the lines, with their ends, of a row that is still open
         self._on_bad, self._may_repeat, self._columns = on_bad, may_repeat, columns
         self._wants_header, self._doubts_header = header is not False, header is None
         self._given_separator, self._is_raw = separator or "", raw
-        self._line: list[str] = []  # for the reader, which raises IndexError if it wants another
+        self._pending: list[str] = []  # for the reader, which raises IndexError if it wants another
         self._begin_file(None)
 
     def _begin_file(self, file: str | None) -> None:
         self._file = file
         self._number = self._size = self._rowless = 0
+        self._line_end = "\n"
         self._separator = self._given_separator  # or nothing, until the file shows one
         self._top: tuple[str, int] | None = None  # the first row's text and line
         self._reader: Any = None  # once the layout is settled
+        self._blanks = SEPARATORS + " "  # A row with anything else in it is not empty.
         self._names: list[str] = []
         self._width = 0  # of a row, with any blank cells after the last named one
         self._suspects: set[str] = set()  # what an empty row or a second header has at each end
@@ -70,20 +65,24 @@ class CsvParser:
         self._is_simple = False  # the next line, if it is a whole and tidy row, needs no more care
 
     def add(self, line: str) -> Sequence[Any]:
-        if type(line) is not str and type(line) is not CrlfLine:
+        if type(line) is not str:
             if type(line) is FirstLine:
                 ended = self.finish()
                 self._begin_file(line.file)
                 return (*ended, *self.add(line.line))
             if not isinstance(line, str):
                 raise TypeError(f"a {type(line).__name__} is not text, so it has no CSV to read")
-        if self._is_simple:
+            self._line_end = _LINE_ENDS.get(type(line), self._line_end)
+        if self._is_simple and not self.unfinished:
             if '"' in line:
-                self._line.append(line)
+                self._pending.append(line)
                 try:
                     fields = next(self._reader)
-                except (IndexError, csv.Error):
-                    return self._add_with_care(line)
+                except IndexError:
+                    self._number += 1
+                    return self._keep(line + self._line_end)
+                except csv.Error:
+                    return self._add_with_care(line, self._line_end)
             else:
                 fields = line.split(self._separator)
             if "'" not in line or not _MAY_HAVE_GUARD(line):
@@ -99,15 +98,18 @@ class CsvParser:
         if self._top is None and "\r" in _QUOTED.sub("", f'"{line}' if self.unfinished else line):
             self._ends_in_cr = True
         if not self._ends_in_cr:
-            return self._add_with_care(line)
+            return self._add_with_care(line, self._line_end)
         *pieces, last = line.split("\r")
-        lines = *map(_CrLine, pieces), CrlfLine(last) if type(line) is CrlfLine else last
-        return [row for each in lines for row in self._add_with_care(each)]
+        rows = [row for piece in pieces for row in self._add_with_care(piece, "\r")]
+        return (*rows, *self._add_with_care(last, self._line_end))
 
     def finish(self) -> Sequence[Any]:
         rows: Sequence[Any] = ()
         if self.unfinished:
-            rows = self._bad(*self._take_unfinished(), "opens a quotation that is not closed")
+            text, number = "".join(self.unfinished), self._number - len(self.unfinished) + 1
+            self.unfinished.clear()
+            text = text.removesuffix(self._line_end)
+            rows = self._bad(text, number, "opens a quotation that is not closed")
         if self._reader is None and self._top is not None:
             self._settle(None)
         if max(self._misfits.values(), default=0) > max(self._good_rows, 1):
@@ -116,45 +118,58 @@ class CsvParser:
 
     # From lines to the text of a row
 
-    def _add_with_care(self, line: str) -> Sequence[Any]:
+    def _add_with_care(self, line: str, end: str) -> Sequence[Any]:
         self._number += 1
-        # An open field is parsed once more only when it closes.
-        if self.unfinished and ('"' not in line or self._is_open(f'"{line}')):
-            return self._keep(line)
-        if not self.unfinished and '"' in line and self._is_open(line):
-            return self._keep(line)
-        self.unfinished.append(line)
-        rows = self._add_row(*self._take_unfinished())
+        text, number = line, self._number
+        if unfinished := self.unfinished:
+            # An open field is parsed once more only when it closes.
+            if '"' not in line or self._is_open(f'"{line}'):
+                return self._keep(line + end)
+            text, number = "".join(unfinished) + line, number - len(unfinished)
+            unfinished.clear()
+        elif '"' in line and self._is_open(line):
+            return self._keep(line + end)
+        if self._reader and text.strip(self._blanks):
+            rows = self._row(text, number)
+        else:
+            rows = self._add_row(text, number)
         is_awkward = self._pads_before or self._pads_after or self._ends_in_cr or self._misfits
         self._is_simple = bool(self._reader and self._separator and not is_awkward)
         return rows
 
     def _is_open(self, text: str) -> bool:
-        if not self._separator:  # whichever it is, it opens and closes quotations alike
-            text = text.translate(dict.fromkeys(map(ord, SEPARATORS), ","))
         try:
+            if self._reader and self._separator:
+                return self._parse_row(text) is None
+            if not self._separator:  # whichever it is, it opens and closes quotations alike
+                text = text.translate(_ALL_COMMAS)
             skips_blanks = self._pads_before or (self._wants_header and not self._reader)
             return _parse(text, self._separator or ",", skips_blanks) is None
         except csv.Error:
             return False
 
+    def _parse_row(self, text: str) -> list[str] | None:
+        """As `_parse`, with the reader that is there already if that will do."""
+        if '"' in text:
+            self._pending.append(text)
+            try:
+                return next(self._reader)  # type: ignore[no-any-return]
+            except IndexError:
+                return None
+            except csv.Error:  # A field may only be too long for it.
+                pass
+        return _parse(text, self._separator or ",", self._pads_before)
+
     def _keep(self, line: str) -> Sequence[Any]:
-        self._size += len(line) + 1
-        self._is_simple = False
-        self.unfinished.append(line)
-        if self._size > MAX_ROW or len(self.unfinished) > MAX_ROW_LINES:
+        unfinished = self.unfinished
+        self._size = self._size + len(line) if unfinished else len(line)
+        unfinished.append(line)
+        if self._size > MAX_ROW or len(unfinished) > MAX_ROW_LINES:
             raise ValueError(
-                f"{where(self._number - len(self.unfinished) + 1, self._file)} opens a quotation "
+                f"{where(self._number - len(unfinished) + 1, self._file)} opens a quotation "
                 f"that is not closed within {MAX_ROW_LINES:,} lines and {MAX_ROW:,} characters"
             )
         return ()
-
-    def _take_unfinished(self) -> tuple[str, int]:
-        *lines, last = self.unfinished
-        self.unfinished.clear()
-        self._size = 0
-        ended = [line + _LINE_ENDS.get(type(line), "\n") for line in lines]
-        return "".join(ended) + last, self._number - len(lines)
 
     # The layout, which the first row shows; with a header, the next may be needed too
 
@@ -196,7 +211,8 @@ class CsvParser:
         separator = self._separator or ","
         if self._wants_header:
             self._read_header(text, number, separator, row or "")
-        self._reader = csv.reader(iter(self._line.pop, None), delimiter=separator, strict=True)
+        self._blanks += separator
+        self._reader = _reader(iter(self._pending.pop, None), separator, self._pads_before)
 
     def _read_header(self, text: str, number: int, separator: str, row: str) -> None:
         try:
@@ -243,28 +259,32 @@ class CsvParser:
         if not self._separator:
             self._check_single_column(text, number)
         try:
-            fields = _parse(text, self._separator or ",", self._pads_before)
+            fields = self._parse_row(text)
         except csv.Error as error:
             return self._bad(text, number, f"is not valid CSV: {error}")
         if fields is None:
             return self._bad(text, number, "opens a quotation that is not closed")
         if self._pads_after:
             fields = _without_trailing_blanks(fields, text)
-        if not self._is_raw and "'" in text:
+        if "'" in text and not self._is_raw and _MAY_HAVE_GUARD(text):
             fields = unguarded(fields)
         if not (names := self._names):
             return (fields,)
-        if len(fields) == self._width and not "".join(fields[len(names) :]).strip():
+        if len(names) != len(fields) == self._width and not "".join(fields[len(names) :]).strip():
             del fields[len(names) :]
         if len(fields) != len(names):
             return self._misfit(text, number, len(fields))
-        self._misfits.clear()
-        if len(names) > 1 and set(fields) == set(names) and not self._may_repeat(fields == names):
+        if self._misfits:
+            self._misfits.clear()
+        is_like_header = (
+            fields[0].strip() in self._suspects and len(names) > 1 and set(fields) == set(names)
+        )
+        if is_like_header and not self._may_repeat(fields == names):
             raise ValueError(
                 f"{where(number, self._file)} looks like the header of another file. To read "
                 'each file by its own header, say "getfiles | fromcsv" with no stage between them'
             )
-        return (dict(zip(names, fields, strict=True)),)
+        return (dict(zip(names, fields)),)  # noqa: B905
 
     def _check_single_column(self, text: str, number: int) -> None:
         """No separator has been seen yet. If one comes, the first row may have been a title."""
@@ -298,13 +318,17 @@ class CsvParser:
         return self._on_bad(bad)
 
 
+def _reader(lines: Iterable[Any], separator: str, skips_blanks: bool) -> Any:
+    skips_blanks = skips_blanks and separator != " "
+    return csv.reader(lines, delimiter=separator, skipinitialspace=skips_blanks, strict=True)
+
+
 def _parse(text: str, separator: str, skips_blanks: bool) -> list[str] | None:
     """The fields of a row, or None if a quoted field is still open. Raises `csv.Error`."""
-    skips_blanks = skips_blanks and separator != " "
     if '"' not in text:  # The library would refuse a CR, which within a line is data.
         fields = text.split(separator)
         return [field.lstrip(" ") for field in fields] if skips_blanks else fields
-    reader = csv.reader((text, ""), delimiter=separator, skipinitialspace=skips_blanks, strict=True)
+    reader = _reader((text, ""), separator, skips_blanks)
     # The library's limit is the whole process's, so it is raised only while a long row needs it.
     usual = csv.field_size_limit()
     if len(text) > usual:

@@ -16,7 +16,7 @@ from anyio import to_thread
 from ...disk import sync_directory, sync_file
 from ...extend import IO
 from .compression import Format, Unpacker
-from .csv_writing import Heading
+from .headings import Heading
 from .lines import refuse_other_data
 from .reading import BLOCK
 from .targets import NEW_FILE, Encoder, write_all

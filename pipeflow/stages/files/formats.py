@@ -45,8 +45,9 @@ from ..streams.subroutines import check
 from ..text.two_outputs import Outputs, as_stage, replaced_by
 from .bad_rows import BadRow, OnBad
 from .csv_reading import CsvParser
-from .csv_writing import CsvWriter, Heading, as_text
+from .csv_writing import CsvWriter, as_text
 from .encoding import JsonText
+from .headings import Heading
 from .json_text import json_parser, json_writer
 from .lines import CrlfLine, FirstLine
 
@@ -297,9 +298,10 @@ def field(names: str | Sequence[str]) -> Placed[Any, Any]:
 
     def several(record: Any) -> str:
         try:
-            line = "\t".join(by_keys(record) if type(record) is dict else cells(record))
-        except (KeyError, TypeError):  # a name reaches into a value, or a value is not text
-            line = "\t".join(cells(record))
+            values = by_keys(record) if type(record) is dict else cells(record)
+        except KeyError:  # A name may reach into a value.
+            values = cells(record)
+        line = "\t".join([value if type(value) is str else as_text(value) for value in values])
         if line.count("\t") >= len(wanted) or "\\" in line or "\n" in line or "\r" in line:
             return "\t".join(map(_escaped, cells(record)))
         return line

@@ -22,7 +22,13 @@ class FirstLine(str):
 
 
 class CrlfLine(str):
-    """A line that ended in CRLF, which is data if it is within quotes. Others may go unmarked."""
+    """A line that ended in CRLF, which is data if it is within quotes. So do those that follow."""
+
+    __slots__ = ()
+
+
+class LfLine(str):
+    """A line that ended in LF alone, as do those that follow."""
 
     __slots__ = ()
 
@@ -55,7 +61,7 @@ class LineDecoder:
         self._is_new = self._may_have_mark = True
         self._opening: list[str] | None = []  # the text so far, until its line ends are known
         self._opening_size = 0
-        self._ends_in_cr = self._after_cr = self._has_quotes = False
+        self._ends_in_cr = self._after_cr = self._is_in_crlf = False
 
     def feed(self, data: bytes, *, is_last: bool = False) -> list[str]:
         """The lines that `data` completes. Raises `ValueError` for what is not text."""
@@ -111,16 +117,18 @@ class LineDecoder:
         if not text:
             return []
         after_cr, self._after_cr = self._after_cr, text.endswith("\r")
-        self._has_quotes = self._has_quotes or (self._marks_crlf and '"' in text)
         if self._ends_in_cr:
             text = text.removeprefix("\n") if after_cr else text
             text = text.replace("\r\n", "\n").replace("\r", "\n")
-        elif self._has_quotes and (after_cr or "\r" in text):
-            lines, text = self._lines.feed(text), f"\r{text}" if after_cr else text
-            if text.count("\r\n") == len(lines):
-                return list(map(CrlfLine, lines))
-            return [
-                CrlfLine(line) if raw.endswith("\r") else line
-                for line, raw in zip(lines, text.split("\n"), strict=False)
-            ]
+        elif self._marks_crlf and (self._is_in_crlf or after_cr or "\r" in text):
+            return self._marked(self._lines.feed(text), f"\r{text}" if after_cr else text)
         return self._lines.feed(text)
+
+    def _marked(self, lines: list[str], text: str) -> list[str]:
+        """Mark the lines at which the kind of line end changes. They all end within `text`."""
+        is_uniform = text.count("\r\n") in (0, len(lines))
+        for number, raw in enumerate(text.split("\n", 1 if is_uniform else -1)[:-1]):
+            if raw.endswith("\r") != self._is_in_crlf:
+                self._is_in_crlf = not self._is_in_crlf
+                lines[number] = (CrlfLine if self._is_in_crlf else LfLine)(lines[number])
+        return lines

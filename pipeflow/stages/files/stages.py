@@ -14,11 +14,11 @@ from ...extend import IO, ExpandInParts, Place, Placed, Scanner, Source, Work, b
 from ...spec.strings import require_string
 from ..neighbours import counting_after, next_takes
 from .compression import Format, format_of
-from .csv_writing import Heading
 from .encoding import Decoding, decoding_of, encoding_at, encoding_of
 from .extension import Extension
 from .following import Follower, ends_lines_as_ascii
 from .globbing import matching_files
+from .headings import Heading
 from .lines import CrlfLine, FirstLine, LineDecoder
 from .reading import counted_lines, file_blocks, file_lines, standard_input_lines
 from .replacement import Replacement

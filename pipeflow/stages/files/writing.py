@@ -20,6 +20,7 @@ from ...extend import IO, NO_HOLD, Helper, Hold, Place, Sink, Work, WriteBehind
 from .encoding import KEEP_STRAY_BYTES
 
 MAX_BACKLOG: Final = 1 << 20  # characters; past it the stage waits
+_LATE: Final = 1 << 14  # characters of it that may be counted late
 SALVAGE_TIME: Final = 1.0  # seconds in which a failed run may still write its backlog
 
 
@@ -115,6 +116,8 @@ class _Backlog:
         self._is_last = is_last
         self._until_finished: list[Hold] = []  # of records in a target that shows nothing before
         self._is_at_top = True
+        self._is_due = False  # a write has been asked for, and has not begun
+        self._uncounted = 0  # characters in the queue that the writer has not been told of
         self._reader_left = False
 
     async def pass_through(self, io: IO[Any, Any]) -> None:
@@ -163,18 +166,27 @@ class _Backlog:
         if self._reader_left:
             self._io.fail(BrokenPipeError())
             raise EndOfFile
+        records = self.records
+        # Behind another stage, records come one at a time. Each can join the write that is due.
+        can_join = self._is_due and len(records) == 1 and self._uncounted < _LATE
+        if can_join and not self._io.receipts():
+            self._target.queue.append(text := self._render(records))
+            self._uncounted += len(text)
+            records.clear()
+            return None
         self._queue()
         return self._writer.settle()
 
     def _queue(self) -> None:
-        if self.records:
+        if self.records or self._uncounted:
             text, hold = self._take_text(), self._io.hold()
             if hold and not self._target.is_visible:
                 self._until_finished.append(hold)
                 hold = NO_HOLD
             # The target's own queue keeps the order among the stages that share it.
             self._target.queue.append(text)
-            self._writer.add(None, len(text) or 1, hold)
+            self._writer.add(None, len(text) + self._uncounted or 1, hold)
+            self._is_due, self._uncounted = True, 0
 
     def _take_text(self) -> str:
         if self._is_at_top and self._target.keeps_heading(self.records[0]):
@@ -185,6 +197,7 @@ class _Backlog:
         return text
 
     async def _write(self, helper: Helper, items: list[None], holds: list[Hold]) -> None:
+        self._is_due = False
         try:
             async with self._target.exclusively(helper.io):
                 await self._target.flush(sync=bool(holds))

@@ -1,11 +1,13 @@
 """`lookup`: details against a table of masters."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Final, Literal, TypeVar, get_args
 
 from ...errors import EndOfFile, SpecError
 from ...extend import IO, NO_HOLD, Hold, Place, Placed, Primed, Scanner, Traffic, Work, builtin
+from ...spec.expression import RECORD, Code
 from ...spec.keys import KeyFunction, KeyLike, as_sort_keys, match_key, order_key, read_comparison
 from ..text.two_outputs import Outputs
 from .matching import read_roles, read_two_keys
@@ -96,15 +98,19 @@ def lookup(
     return Placed(choose)
 
 
-class _Entry:
-    """The masters of one key."""
+# What is written for a detail and its masters: by the keywords, and whether they say PAIRWISE.
+_ARRANGEMENTS: Final = {
+    ("detail", False): "({detail},)",
+    ("master", False): "(*{masters},)",
+    ("detail master", False): "({detail}, *{masters})",
+    ("master detail", False): "(*{masters}, {detail})",
+    ("detail master", True): "{paired}({detail}, {masters}, True)",
+    ("master detail", True): "{paired}({detail}, {masters}, False)",
+}
 
-    __slots__ = ("holds", "masters", "matches")
 
-    def __init__(self, master: Any, hold: Hold) -> None:
-        self.masters = [master]
-        self.holds = [hold]
-        self.matches = 0
+def _paired(detail: Any, masters: Sequence[Any], detail_first: bool) -> list[Any]:
+    return [r for m in masters for r in ((detail, m) if detail_first else (m, detail))]
 
 
 @dataclass
@@ -117,40 +123,31 @@ class _Lookup:
     autoadd: bool | str
     pad: str | None
     anycase: bool
-    _table: dict[Any, _Entry] = field(default_factory=dict)
+    _table: dict[Any, Any] = field(default_factory=dict)  # the masters of each key
+    _holds: dict[Any, dict[int, Hold]] = field(default_factory=dict)  # by key and place among those
+    _matches: Counter[Any] = field(default_factory=Counter)
 
     async def read_masters(self, io: IO[Any, Any]) -> None:
         self._io = io
         self._outputs = Outputs(io, 3)
+        self._keeps_all = "allmaster" in self.write
         # A master is finished once it is in the table, unless it may yet be written.
         self._writes_masters = self.write != "detail" or self._outputs.wired[2]
         if io.streams > 1:
+            add, of_master = self._add, self.of_master
             async for master in io.records(1):
-                self._add(self.of_master(master), master, 1)
+                add(of_master(master), master, 1)
 
     def matches(self) -> Callable[[Any], Sequence[Any]]:
         """What output 0 gets for a detail, where there are no receipts to carry."""
-        find, of_detail, arrange = self._table.get, self.of_detail, self._arrangement()
+        code = Code()
+        found = f"({(masters := code.variable())} := {code.constant(self._table.get)}"
+        key = code.call(self.of_detail)
+        return code.function(f"{self._arranged(code, RECORD, masters)} if {found}({key})) else ()")
 
-        def match(detail: Any) -> Sequence[Any]:
-            entry = find(of_detail(detail))
-            return () if entry is None else arrange(detail, entry.masters)
-
-        return match
-
-    def _arrangement(self) -> Callable[[Any, list[Any]], Sequence[Any]]:
-        """A detail and its masters, in the order in which they are written."""
-        if self.write == "detail":
-            return lambda detail, masters: (detail,)
-        if self.write.startswith("detail"):
-            if self.pairwise:
-                return lambda detail, masters: [r for m in masters for r in (detail, m)]
-            return lambda detail, masters: (detail, *masters)
-        if not self.write.endswith("detail"):
-            return lambda detail, masters: tuple(masters)
-        if self.pairwise:
-            return lambda detail, masters: [r for m in masters for r in (m, detail)]
-        return lambda detail, masters: (*masters, detail)
+    def _arranged(self, code: Code, detail: str, masters: str) -> str:
+        form = _ARRANGEMENTS[self.write.replace("allmaster", "master"), self.pairwise]
+        return form.format(detail=detail, masters=masters, paired=code.constant(_paired))
 
     async def run(self, io: IO[Any, Any]) -> None:
         await self.read_masters(io)
@@ -166,62 +163,68 @@ class _Lookup:
 
     def _add(self, key: Any, master: Any, stream: int | None = None) -> None:
         """`stream`: where it came from, if this stage has it in hand."""
-        entry = self._table.get(key)
-        if entry is not None and "allmaster" not in self.write:
+        masters = self._table.get(key)
+        if masters is None:
+            # A tuple of text is nothing to the garbage collector, and the table may be large.
+            masters = self._table[key] = [master] if self._keeps_all else (master,)
+        elif self._keeps_all:
+            masters.append(master)
+        else:
             return
-        hold = NO_HOLD
         if stream is not None and self._writes_masters:
-            hold = self._io.hold(stream)
+            if (hold := self._io.hold(stream)) is not NO_HOLD:
+                self._holds.setdefault(key, {})[len(masters) - 1] = hold
         elif stream == 1:
             self._io.delivered()
-        if entry is None:
-            self._table[key] = _Entry(master, hold)
-        else:
-            entry.masters.append(master)
-            entry.holds.append(hold)
 
     def _delete(self, record: Any) -> None:
-        if entry := self._table.pop(self.of_master(record), None):
-            for hold in entry.holds:
-                hold.release()
+        self._table.pop(key := self.of_master(record), None)
+        self._matches.pop(key, None)
+        for hold in self._holds.pop(key, {}).values():
+            hold.release()
+
+    def _with_holds(self, key: Any) -> list[tuple[Any, Hold]]:
+        holds = self._holds.get(key, {})
+        return [(master, holds.get(at, NO_HOLD)) for at, master in enumerate(self._table[key])]
 
     async def _match_details(self) -> None:
         io, find, of_detail = self._io, self._table.get, self.of_detail
-        wants_matches, wants_misses, _ = self._outputs.wired
-        arrange = self._arrangement()
+        wants_matches, wants_misses, wants_report = self._outputs.wired
+        code = Code()
+        arrange = code.function(self._arranged(code, "{record}[0]", "{record}[1]"))
         async for detail in io:
-            entry = find(key := of_detail(detail))
-            if entry is None:
-                if self.autoadd:
-                    self._add(key, detail, 0)
-                if self.autoadd != "before":
-                    if wants_misses:
-                        await self._outputs.write(detail, 1, io.hold(0))
-                    continue
-                entry = self._table[key]
-            entry.matches += 1
-            if not wants_matches:
-                continue
+            masters = find(key := of_detail(detail))
+            if masters is None and self.autoadd:
+                self._add(key, detail, 0)
+                masters = find(key) if self.autoadd == "before" else None
+            if masters is not None and wants_report:
+                self._matches[key] += 1
             try:
-                masters = list(zip(entry.masters, entry.holds, strict=True))
-                for record, hold in arrange((detail, NO_HOLD), masters):
-                    # A master is the answer to this detail, so it carries the receipts of both.
-                    holds = (io.hold(0), shared(hold)) if hold else io.hold(0)
-                    await io.output(record, holds=holds)
+                if masters is None:
+                    if wants_misses:
+                        await io.output(detail, 1, io.hold(0) if self._holds else None)
+                elif wants_matches and not self._holds:
+                    for record in arrange((detail, masters)):
+                        await io.output(record)
+                elif wants_matches:
+                    for record, hold in arrange(((detail, NO_HOLD), self._with_holds(key))):
+                        # A master is the answer to this detail, so it carries the receipts of both.
+                        holds = (io.hold(0), shared(hold)) if hold else io.hold(0)
+                        await io.output(record, holds=holds)
             except EndOfFile:
-                if not (io.connected(1) or io.connected(2)):
+                if not any(map(io.connected, range(3))):
                     raise
-                wants_matches = False
+                wants_matches, wants_misses = io.connected(0), io.connected(1)
 
     async def _report(self) -> None:
-        keys = [key for key, entry in self._table.items() if self.count or not entry.matches]
+        keys = [key for key in self._table if self.count or key not in self._matches]
         # The keys are upper-cased already, if they need to be.
         padded = self.pad and (self.pad.upper()[0] if self.anycase else self.pad)
         in_order = order_key(as_sort_keys(None, pad=padded))
         keys.sort(
             key=lambda key: tuple(map(in_order, key)) if type(key) is tuple else in_order(key)
         )
-        for entry in [self._table[key] for key in keys]:
-            for master, hold in zip(entry.masters, entry.holds, strict=True):
-                record = f"{entry.matches:10}{master}" if self.count else master
+        for key in keys:
+            for master, hold in self._with_holds(key):
+                record = f"{self._matches[key]:10}{master}" if self.count else master
                 await self._io.output(record, 2, holds=hold)
