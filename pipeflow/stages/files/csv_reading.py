@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Final
 
+from ...extend import inline
 from .bad_rows import BadRow, OnBad, where
 from .formulas import SIGNS, unguarded
 from .lines import CrlfLine, FirstLine, LfLine
@@ -17,6 +18,7 @@ MAX_TITLE: Final = 100  # lines at the top that may turn out to be no part of th
 SEPARATORS: Final = ",;\t|"  # that a file may show
 _SPELLINGS: Final = {"\t": "TAB", "|": "7c"}  # in a specification
 _ALL_COMMAS: Final = str.maketrans(dict.fromkeys(SEPARATORS, ","))
+_NARROW: Final = 16  # columns, up to which a dict is quicker written out than made by `zip`
 _CONVINCING: Final = 20  # misfits in a row, with as many fields as each other
 _LINE_ENDS: Final[dict[type, str]] = {CrlfLine: "\r\n", LfLine: "\n"}
 _QUOTED: Final = re.compile('"[^"]*"?')
@@ -91,7 +93,7 @@ class CsvParser:
                     fields[0].strip() in suspects and fields[-1].strip() in suspects
                 ):
                     self._number += 1
-                    return (dict(zip(names, fields)),)  # noqa: B905 - checked, and `strict` is slow
+                    return (self._as_dict(fields),)
                 if line and not names:
                     self._number += 1
                     return (fields,)
@@ -236,6 +238,7 @@ class CsvParser:
                 f"NOHEADER gives lists{hint}"
             )
         self._names = self._columns[:] = names if self._is_raw else unguarded(names)
+        self._as_dict = _dict_maker(self._names)
         self._suspects = {"", *map(str.strip, self._names)}
 
     def _question(self, number: int, one: str, other: str) -> ValueError:
@@ -284,7 +287,7 @@ class CsvParser:
                 f"{where(number, self._file)} looks like the header of another file. To read "
                 'each file by its own header, say "getfiles | fromcsv" with no stage between them'
             )
-        return (dict(zip(names, fields)),)  # noqa: B905
+        return (self._as_dict(fields),)
 
     def _check_single_column(self, text: str, number: int) -> None:
         """No separator has been seen yet. If one comes, the first row may have been a title."""
@@ -316,6 +319,14 @@ class CsvParser:
         if self._wants_header and self._top is None:
             raise ValueError(str(bad))  # it is the header
         return self._on_bad(bad)
+
+
+def _dict_maker(names: list[str]) -> Callable[[list[str]], dict[str, str]]:
+    if len(names) > _NARROW:
+        return lambda fields: dict(zip(names, fields, strict=True))
+    keys = {f"k{number}": name for number, name in enumerate(names)}
+    items = ", ".join(f"{{{key}}}: {{record}}[{number}]" for number, key in enumerate(keys))
+    return inline("{{" + items + "}}", **keys)
 
 
 def _reader(lines: Iterable[Any], separator: str, skips_blanks: bool) -> Any:
