@@ -50,6 +50,22 @@ from .spec.scanner import Scanner
 _LAZY = {
     "Checkpoint": "compose.checkpoints.checkpoint",
     "CheckpointFile": "compose.checkpoints.checkpoint",
+    "BrokerError": "compose.delivery.policy",
+    "BrokerUnavailable": "compose.delivery.policy",
+    "ClientThread": "compose.delivery.threads",
+    "Codec": "compose.delivery.codecs",
+    "DeadLetter": "compose.delivery.subscription",
+    "Delivery": "compose.delivery.policy",
+    "Login": "compose.delivery.login",
+    "Reconnection": "compose.delivery.policy",
+    "Subscription": "compose.delivery.subscription",
+    "Unreadable": "compose.delivery.subscription",
+    "Words": "compose.delivery.subscription",
+    "check_broker_stage": "compose.delivery.policy",
+    "codec_of": "compose.delivery.codecs",
+    "consume": "compose.delivery.consuming",
+    "publish": "compose.delivery.publishing",
+    "result_of": "compose.delivery.threads",
     "log_failure": "compose.supervision",
     "server_pool": "compose.pool.building",
     "supervised": "compose.supervision",
@@ -57,6 +73,19 @@ _LAZY = {
 
 if TYPE_CHECKING:
     from .compose.checkpoints.checkpoint import Checkpoint, CheckpointFile
+    from .compose.delivery.codecs import Codec, codec_of
+    from .compose.delivery.consuming import consume
+    from .compose.delivery.login import Login
+    from .compose.delivery.policy import (
+        BrokerError,
+        BrokerUnavailable,
+        Delivery,
+        Reconnection,
+        check_broker_stage,
+    )
+    from .compose.delivery.publishing import publish
+    from .compose.delivery.subscription import DeadLetter, Subscription, Unreadable, Words
+    from .compose.delivery.threads import ClientThread, result_of
     from .compose.pool.building import server_pool
     from .compose.supervision import log_failure, supervised
 else:
@@ -67,13 +96,19 @@ __all__ = [
     "MAX_RECORD",
     "NO_HOLD",
     "Bell",
+    "BrokerError",
+    "BrokerUnavailable",
     "Checkpoint",
     "CheckpointFile",
     "ChildProcess",
     "Chunks",
+    "ClientThread",
+    "Codec",
+    "DeadLetter",
     "Declaration",
     "Delay",
     "Delimited",
+    "Delivery",
     "EndOfFile",
     "Error",
     "Event",
@@ -89,6 +124,7 @@ __all__ = [
     "InFlight",
     "Lines",
     "Logger",
+    "Login",
     "Map",
     "Mode",
     "Node",
@@ -99,6 +135,7 @@ __all__ = [
     "Primed",
     "RareWarnings",
     "Receipt",
+    "Reconnection",
     "Registry",
     "Regroup",
     "Run",
@@ -111,16 +148,22 @@ __all__ = [
     "State",
     "Step",
     "StreamState",
+    "Subscription",
     "Tasks",
     "TextLines",
     "Traffic",
     "Unfinished",
+    "Unreadable",
     "Window",
+    "Words",
     "Work",
     "Write",
     "WriteBehind",
     "as_flow",
     "builtin",
+    "check_broker_stage",
+    "codec_of",
+    "consume",
     "forward",
     "from_any_thread",
     "inline",
@@ -128,6 +171,8 @@ __all__ = [
     "log_failure",
     "named",
     "open_tasks",
+    "publish",
+    "result_of",
     "server_pool",
     "shared",
     "shown_in_dumps",

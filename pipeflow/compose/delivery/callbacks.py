@@ -344,7 +344,7 @@ async def _read_in_thread(messages: Iterable[Any]) -> AsyncIterator[Any]:
     with closing(ClientThread("source")) as thread:
         iterator = await thread.call(iter, messages)
         try:
-            while (message := await thread.call(next, iterator, _END)) is not _END:
+            while (message := await thread.call(lambda: next(iterator, _END))) is not _END:
                 yield message
         except GeneratorExit:
             await thread.call(_close, iterator)

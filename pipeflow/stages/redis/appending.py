@@ -1,22 +1,18 @@
-"""`redisappend` at work: what arrives while one batch is on its way goes together in the next."""
+"""`redisappend`: a batch of records in one command, and trimming."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
+from time import monotonic
 from typing import Any, Final
 
-import anyio
-
-from ...extend import IO, Bell, Helper, Hold, Sink, Write, WriteBehind
+from ...extend import Logger, Login, Reconnection
 from .client import Client, client_of
-from .server import RedisUnavailable, Server
+from .server import RedisUnavailable
 
 MAX_BATCH: Final = 2000
-MAX_BACKLOG: Final = 1000
-MAX_BACKLOG_BYTES: Final = 8 << 20
 MAX_RECORD: Final = 512 << 20  # Redis's own, past which it hangs up
-SALVAGE_SECONDS: Final = 2.0
 _LARGE: Final = 1 << 20  # a script would copy it, while Redis serves nobody
 _NODE: Final = 100  # Redis removes entries so many at a time, so trimming more often is no use
 
@@ -50,7 +46,7 @@ if floor then redis.call('XTRIM', stream, 'MINID', '~', floor, 'LIMIT', math.min
 
 @dataclass(frozen=True)
 class Settings:
-    server: Server
+    server: Login
     stream: str
     field: str
     encode: Callable[[Any], bytes]
@@ -60,73 +56,24 @@ class Settings:
 
 
 class Appender:
-    _io: IO[Any, Any]
-    _writer: WriteBehind[bytes]
-
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._encode = settings.encode
-        self._began = Bell()
-        self._has_begun = self._has_receipts = False
         self._untrimmed = _NODE
+        self._reconnection = Reconnection("Redis", Logger("pipeflow.redis"), settings.timeout)
 
-    def sink(self) -> Sink[Any]:
-        return Sink(self._add, settle=lambda: self._writer.settle(), around=self._around)
-
-    # The stage
-
-    def _add(self, record: Any) -> None:
+    def prepare(self, record: Any) -> tuple[bytes, int]:
         value = self._encode(record)
-        if type(value) is not bytes:
-            raise TypeError(f"a codec must give bytes, not {type(value).__name__}")
-        if len(value) > MAX_RECORD:
-            raise ValueError(f"a record has {len(value):,} bytes; Redis takes {MAX_RECORD:,}")
-        if hold := self._io.hold():
-            self._has_receipts = True
-        self._writer.add(value, len(value), hold)
+        if (size := len(value)) > MAX_RECORD:
+            raise ValueError(f"a record has {size:,} bytes; Redis takes {MAX_RECORD:,}")
+        return value, size
 
     @asynccontextmanager
-    async def _around(self, io: IO[Any, Any]) -> AsyncIterator[None]:
-        self._io = io
-        self._writer = WriteBehind(
-            io,
-            "redisappend client",
-            self._connected,
-            max_items=MAX_BACKLOG,
-            max_size=MAX_BACKLOG_BYTES,
-            stays=True,
-        )
-        try:
-            while not self._has_begun:
-                await io.wait(self._began)
-            yield
-            await self._writer.finish()
-        finally:
-            self._writer.close()
+    async def connected(self) -> AsyncIterator[Callable[[list[bytes]], Awaitable[None]]]:
+        async with client_of(self._settings.server, self._settings.timeout) as client:
+            yield partial(self._write, client)
 
-    # The writer
-
-    @asynccontextmanager
-    async def _connected(self, helper: Helper) -> AsyncIterator[Write[bytes]]:
-        shield = anyio.CancelScope(shield=True)
-
-        async def lower_shield_when_cancelled() -> None:
-            try:
-                await anyio.sleep_forever()
-            finally:
-                # What came before a failure is still written, unless its source will resend it.
-                shield.deadline = self._io.now() + (0 if self._has_receipts else SALVAGE_SECONDS)
-
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(lower_shield_when_cancelled)
-            with shield:
-                self._has_begun = True
-                self._began.ring()
-                async with client_of(self._settings.server, self._settings.timeout) as client:
-                    yield partial(self._write, client)
-            tasks.cancel_scope.cancel()
-
-    async def _write(self, client: Client, values: list[bytes], holds: list[Hold]) -> None:
+    async def _write(self, client: Client, values: list[bytes]) -> None:
         size = MAX_BATCH if sum(map(len, values)) < len(values) * _LARGE else 1
         for start in range(0, len(values), size):
             await self._append(client, values[start : start + size])
@@ -137,6 +84,7 @@ class Appender:
     async def _append(self, client: Client, values: list[bytes]) -> None:
         stream, field = self._settings.stream, self._settings.field
         while True:
+            began = monotonic()
             try:
                 if len(values) == 1:
                     await client.call(b"XADD", stream, "*", field, *values)
@@ -145,9 +93,9 @@ class Appender:
             except RedisUnavailable as error:
                 if error.code == "OOM":
                     await self._trim(client)
-                await client.back_off(error, patient=False)
+                await self._reconnection.back_off(error, began, patient=False)
             else:
-                client.all_is_well()
+                self._reconnection.all_is_well()
                 return
 
     async def _trim(self, client: Client) -> None:

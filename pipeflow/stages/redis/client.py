@@ -7,7 +7,6 @@ never have a command sent twice behind its back.
 import ssl
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from math import inf
 from typing import Any, Final
 
 import anyio
@@ -24,34 +23,38 @@ from coredis.connection import (
 )
 from coredis.parser import Parser
 
-from ...compose.calls.failures import Retry
-from ...log import Logger
-from .server import RedisError, RedisUnavailable, Server
-
-log = Logger("pipeflow.redis")
+from ...extend import Login
+from .server import RedisError, RedisUnavailable, database_of
 
 Argument = bytes | str | int
 
-_RECONNECTING: Final = Retry(delay=0.05, max_delay=2.0)
 # coredis makes the codes that it knows into classes, and takes them off the message.
 _CODES: Final[dict[object, str]] = {
     kind: code for code, kind in Parser.EXCEPTION_CLASSES.items() if isinstance(kind, type)
 }
 _PASSING: Final = frozenset(
-    ["BUSY", "MASTERDOWN", "MISCONF", "NOREPLICAS", "OOM", "READONLY", "TRYAGAIN", "UNBLOCKED"]
+    [
+        "BUSY",
+        "MASTERDOWN",
+        "MISCONF",
+        "NOGROUP",
+        "NOREPLICAS",
+        "OOM",
+        "READONLY",
+        "TRYAGAIN",
+        "UNBLOCKED",
+    ]
 )
 
 
 class Client:
     """For one task, one command at a time."""
 
-    def __init__(self, server: Server, timeout: float, tasks: TaskGroup) -> None:
+    def __init__(self, server: Login, timeout: float, tasks: TaskGroup) -> None:
         self._server = server
         self._timeout = timeout
         self._tasks = tasks
         self._session: _Session | None = None
-        self._failures = 0
-        self._failing_since = self._called_at = 0.0
 
     async def call(self, command: bytes, *arguments: Argument, blocks_for: float = 0) -> Any:
         """Connect if need be, send the command once, and return its reply.
@@ -61,7 +64,6 @@ class Client:
         failure: RedisError = RedisUnavailable(
             f"Redis at {self._server} did not answer in {self._timeout:g} seconds"
         )
-        self._called_at = anyio.current_time()
         try:
             with anyio.move_on_after(self._timeout + blocks_for):
                 connection = await self._connection()
@@ -73,28 +75,10 @@ class Client:
         except BaseException:
             self._disconnect()  # or a blocked read would go on taking entries for nobody
             raise
-        if isinstance(failure, RedisUnavailable):
+        if isinstance(failure, RedisUnavailable) and failure.code != "NOGROUP":
             self._disconnect()  # after a failover, the name may lead to another server
         # Unchained: coredis's frames and messages may hold the password.
         raise failure
-
-    async def back_off(self, error: RedisError, *, patient: bool) -> None:
-        """Pause after a failure. Unless `patient`, raise it once they have lasted the timeout."""
-        if not self._failures:
-            self._failing_since = self._called_at
-            log.warning("Redis is unavailable, and will be tried again", reason=str(error))
-        self._failures += 1
-        left = inf if patient else self._failing_since + self._timeout - anyio.current_time()
-        if left <= 0:
-            self._failures = 0
-            raise error
-        await anyio.sleep(min(_RECONNECTING.pause(self._failures), left))
-
-    def all_is_well(self) -> None:
-        """End a run of `back_off`s."""
-        if self._failures:
-            self._failures = 0
-            log.info("Redis is back", server=str(self._server))
 
     async def _connection(self) -> BaseConnection:
         if self._session is None or not self._session.connection.usable:
@@ -113,10 +97,10 @@ class Client:
         options: BaseConnectionParams = {
             "username": server.user,
             "password": server.read_password(),
-            "db": server.database,
+            "db": int(database_of(server)),
             "ssl_context": server.load_tls(),
         }
-        if server.path:
+        if not server.host:
             socket = UnixDomainSocketLocation(server.path)
             return lambda: UnixDomainSocketConnection(socket, **options)
         return lambda: TCPConnection(TCPLocation(server.host, server.port), **options)
@@ -135,6 +119,8 @@ class Client:
             code = reply.partition(" ")[0]
             if isinstance(error, exceptions.RedisClusterError):
                 return RedisError(f"{where} is in cluster mode, which is not supported", code)
+            is_gone = reply.endswith("no such key")  # a stream, which joining makes again
+            code = "NOGROUP" if is_gone else code
             kind = RedisUnavailable if code in _PASSING else RedisError
             return kind(f"{where} answered: {reply}", code)
         while not isinstance(error, ssl.SSLError) and (under := _beneath(error)):
@@ -174,7 +160,7 @@ class _Session:
 
 
 @asynccontextmanager
-async def client_of(server: Server, timeout: float) -> AsyncIterator[Client]:
+async def client_of(server: Login, timeout: float) -> AsyncIterator[Client]:
     """A client that connects when it is first called, and disconnects when the block ends."""
     failure: Exception | None = None
     async with anyio.create_task_group() as tasks:

@@ -164,8 +164,15 @@ class Group:
     async def release(self, attempts: Iterable[tuple[bytes, int]]) -> None:
         await self._script_if_group(_RELEASE, chain(*attempts))
 
-    async def bury(self, failures: Iterable[tuple[bytes, int, bytes]]) -> None:
+    async def bury(self, failures: Iterable[tuple[bytes, int, str]]) -> None:
         await self._script_if_group(_BURY, chain(*failures), self._names.dead)
+
+    async def lag(self) -> int | None:
+        """The entries that are unread or pending; None if deletions leave Redis unable to say."""
+        for group in await self.client.call(b"XINFO GROUPS", self._names.stream):
+            if group[b"name"] == self._names.group.encode() and group.get(b"lag") is not None:
+                return int(group[b"lag"] + group[b"pending"])
+        return None
 
     async def tidy(self, idle: float, *, leaving: bool = False) -> None:
         """Delete the consumers that have nothing pending and are long silent, or are leaving."""
@@ -193,4 +200,4 @@ def _after(id: bytes | None) -> bytes:
 
 def is_missing(error: RedisError) -> bool:
     """Whether `error` says that the group, or its whole stream, is not there."""
-    return error.code == "NOGROUP" or str(error).endswith("no such key")
+    return error.code == "NOGROUP"

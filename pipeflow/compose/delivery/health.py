@@ -1,0 +1,81 @@
+"""Telling a bad message from an outage. Nothing here does I/O.
+
+Each time that a message is written, it takes the next *turn*. One that fails is singled out if a
+later turn than its first has succeeded: the pipeline worked, and it did not. Until then it is
+*in doubt*. Many messages in doubt are an outage, which lasts until a later turn succeeds.
+"""
+
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import Final, NamedTuple
+
+from .subscription import Id
+
+# So many in a row are not bad luck, even if half of all messages are bad.
+OUTAGE_FAILURES: Final = 10
+
+
+class FirstFailure(NamedTuple):
+    turn: int
+    attempts_before: int
+
+
+@dataclass(eq=False)
+class Outage:
+    turn: int  # a success after this one ends it
+    reason: str
+    pauses: int = 0
+    began: float = field(default_factory=monotonic)
+
+
+class Health:
+    def __init__(self) -> None:
+        self.turn = 0
+        self.last_success = 0
+        self.outage: Outage | None = None
+        self.first_failures: dict[Id, FirstFailure] = {}
+        self._in_doubt: dict[Id, int] = {}
+        self._sifted_at = 0
+        self._recovered_at = 0
+
+    def note_failure(self, id: Id, turn: int, attempts: int) -> None:
+        if id not in self.first_failures:
+            self.first_failures[id] = FirstFailure(turn, attempts - 1)
+            if turn > self.last_success:
+                self._in_doubt[id] = turn
+
+    def in_doubt(self) -> dict[Id, int]:
+        """The turn of each one's first failure."""
+        if (success := self.last_success) != self._sifted_at:
+            self._in_doubt = {id: turn for id, turn in self._in_doubt.items() if turn > success}
+            self._sifted_at = success
+        return self._in_doubt
+
+    def is_failing(self, under_way: int) -> bool:
+        """Failures are often quicker than successes, so most of the work must have come back."""
+        return len(self.in_doubt()) >= max(OUTAGE_FAILURES, under_way)
+
+    def may_be_outage(self, id: Id, error: BaseException) -> bool:
+        """Whether a message's last failure may be no fault of its own, for all that is known."""
+        outlived_one = self.first_failures[id].turn < self._recovered_at
+        return len(self.in_doubt()) > 1 or (_is_lost_connection(error) and not outlived_one)
+
+    def has_recovered(self) -> bool:
+        """End the outage, if it is over."""
+        if self.outage is None or self.last_success <= self.outage.turn:
+            return False
+        self.outage, self._recovered_at = None, self.last_success
+        return True
+
+    def forget(self, ids: list[Id]) -> None:
+        for id in self.first_failures.keys() & ids if self.first_failures else ():
+            del self.first_failures[id]
+            self._in_doubt.pop(id, None)
+
+
+def _is_lost_connection(error: BaseException | None) -> bool:
+    for _ in range(10):  # client libraries wrap it in their own
+        if error is None or isinstance(error, ConnectionError):
+            return error is not None
+        error = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error.__cause__
+    return False

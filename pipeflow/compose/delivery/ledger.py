@@ -1,0 +1,297 @@
+"""What a consumer owes its broker for each message that it holds. Nothing here does I/O.
+
+    shelved <-> fetched -> dealing -> in the pipeline -> finished               acknowledged
+                   ^                        |
+                   |                        +--> failed -> accused -> burials   dead-lettered
+                   +--- waiting, parked <---------+-----------+-----> releases  left for another
+
+A message is in `held` and in exactly one of these places, until the broker confirms that it has
+left. One whose last attempt has failed is only *accused*, until `Health` shows that the pipeline
+works. In an outage those that fail are *parked*, uncounted, and those not yet begun are *shelved*.
+
+A crash or a failed batch takes many messages with it, and one of them is to blame. They are only
+*suspects*, and a suspect makes its last attempt alone.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from heapq import heapify, heappop, heappush
+from itertools import count, islice
+from typing import Final, NamedTuple
+
+from ...errors import Stalled, Unfinished
+from ..calls.failures import Retry
+from .health import Health, Outage
+from .neighbours import cause_of
+from .subscription import DeadLetter, Id, Subscription, Values
+
+MAX_REASON: Final = 1000
+ACCUSED_SECONDS: Final = 1.0  # in which an outage would show, for one that has been singled out
+
+
+class Waiting(NamedTuple):
+    due: float
+    place: int
+    id: Id
+    suspect: bool
+
+
+class Accused(NamedTuple):
+    since: float
+    turn: int  # the latest that had been taken when it failed
+    cause: BaseException
+    reason: str
+
+
+class Ledger:
+    def __init__(self, subscription: Subscription, retry: Retry) -> None:
+        self.health = Health()
+        self.held: dict[Id, int] = {}  # the attempts begun at each
+        self.fetched: Values = {}  # the garbage collector passes over such a dict
+        self.shelved: Values = {}
+        self.dealing: Iterator[tuple[Id, bytes | None]] = iter(())
+        self.finished: list[Id] = []
+        self.failed: list[tuple[Id, int, BaseException]] = []  # each with its turn
+        self.waiting: list[Waiting] = []  # a heap
+        self.parked: dict[Id, bool] = {}  # whether each is a suspect
+        self.accused: dict[Id, Accused] = {}
+        self.burials: list[DeadLetter] = []
+        self.releases: list[tuple[Id, int]] = []
+        self.failures = 0
+        self.exhausted_at = -1.0  # when the broker last had nothing to give
+        self._subscription = subscription
+        self._retry = retry
+        self._last = max(retry.attempts, 2)  # one shared failure never condemns a message
+        self._tried_alone: set[Id] = set()
+        self._places = count()
+
+    @property
+    def set_aside(self) -> int:
+        return len(self.waiting) + len(self.parked) + len(self.accused) + len(self.shelved)
+
+    @property
+    def quiet(self) -> bool:
+        """Whether every message that is held is only waiting."""
+        return len(self.held) == self.set_aside
+
+    # Coming in
+
+    def receive(self, values: Values) -> None:
+        """New messages. After losing its last writes, a broker may give us some that we hold."""
+        held = self.held
+        if not held.keys().isdisjoint(values):
+            values = {id: value for id, value in values.items() if id not in held}
+        held |= dict.fromkeys(values, 1)
+        self.fetched = self.fetched | values if self.fetched else values
+
+    def unshelve(self, most: int) -> None:
+        for id in list(islice(self.shelved, most)):
+            self.fetched[id] = self.shelved.pop(id)
+
+    def begin_dealing(self) -> None:
+        self.dealing, self.fetched = iter(self.fetched.items()), {}
+
+    def stop_dealing(self) -> None:
+        """Take back what has not been dealt."""
+        self.fetched = dict(self.dealing) | self.fetched
+
+    def adopt(self, id: Id, attempts: int) -> None:
+        """A message that another consumer, or an earlier run of this one, left unfinished."""
+        if id not in self.held:
+            self.held[id] = attempts
+            if attempts >= self._last:
+                self._bury(id, "its consumer died or fell silent while it was being tried")
+            else:
+                self._wait(id, 0, suspect=True)
+
+    # Trying again
+
+    def is_due(self, now: float) -> bool:
+        return bool(self.waiting) and self.waiting[0].due <= now
+
+    def goes_alone(self, message: Waiting) -> bool:
+        return message.suspect and self.held[message.id] + 1 >= self._last
+
+    def pop_due(self, now: float, most: int) -> list[Waiting]:
+        """The next messages to try, for `retried` or `put_back`; or the one that goes alone."""
+        due: list[Waiting] = []
+        while len(due) < most and self.is_due(now):
+            if self.goes_alone(self.waiting[0]):
+                return due or [heappop(self.waiting)]
+            due.append(heappop(self.waiting))
+        return due
+
+    def put_back(self, due: list[Waiting]) -> None:
+        for message in due:
+            heappush(self.waiting, message)
+
+    def retried(self, due: list[Waiting], values: Values) -> None:
+        for message in due:
+            if message.id in values:
+                if self.goes_alone(message):
+                    self._tried_alone.add(message.id)
+                self.held[message.id] += 1
+                self.fetched[message.id] = values[message.id]
+        self.forget([message.id for message in due if message.id not in values])
+
+    def unpark(self, ids: Iterable[Id]) -> None:
+        """Make these due before all others, in this order."""
+        for id in ids:
+            self._wait(id, -1, suspect=self.parked.pop(id))
+
+    def parked_by_age(self) -> list[Id]:
+        return sorted(self.parked, key=self.health.first_failures.__getitem__)
+
+    # Failing
+
+    def judge(self, now: float, under_way: int, *, ending: bool) -> None:
+        """Decide what becomes of each message that has failed. `under_way` is how many are out."""
+        health = self.health
+        if health.has_recovered():
+            self.unpark(self.parked_by_age())
+        failed, self.failed = self.failed, []
+        sharing = Counter(id(error) for _, _, error in failed)
+        for message, turn, error in failed:
+            cause = cause_of(error)
+            if ending and isinstance(cause, Unfinished | Stalled):
+                self._release_untried([message])
+                continue
+            self.failures += 1
+            reason = str(error) if cause is not error else f"{type(error).__name__}: {error}"
+            its_own = sharing[id(error)] == 1 and not isinstance(cause, Unfinished)
+            alone = its_own or message in self._tried_alone
+            if getattr(cause, "blameless", False):
+                self._excuse(message, turn, str(cause))
+            elif alone and getattr(cause, "permanent", False):
+                self._bury(message, reason)
+            else:
+                health.note_failure(message, turn, self.held[message])
+                self._count_failure(message, Accused(now, health.turn, cause, reason), alone=alone)
+                if health.outage is None and health.is_failing(under_way):
+                    self._begin_outage(min(health.in_doubt().values()), reason)
+        if self.accused:
+            is_idle = self.quiet and not self.fetched
+            self._try_accused(now, now if ending and is_idle else self.exhausted_at, is_idle)
+
+    def _count_failure(self, id: Id, failure: Accused, *, alone: bool) -> None:
+        attempts = self.held[id]
+        if self.health.outage is not None:
+            self._park(id, suspect=not alone)
+        elif alone and attempts >= self._retry.attempts:
+            self.accused[id] = failure
+        else:
+            self.held[id] = min(attempts, self._last - 1)
+            self._wait(id, failure.since + self._retry.pause(attempts), suspect=not alone)
+            if alone:  # a shared error has been logged or raised by the stage that met it
+                self._log("failed, and will be tried again", id, failure.reason)
+
+    def _try_accused(self, now: float, exhausted_at: float, is_idle: bool) -> None:
+        health = self.health
+        for id, (since, turn, cause, reason) in list(self.accused.items()):
+            no_more_to_learn = is_idle and exhausted_at >= since
+            singled_out = id not in health.in_doubt() and now >= since + ACCUSED_SECONDS
+            if health.last_success > turn or (
+                (no_more_to_learn or singled_out) and not health.may_be_outage(id, cause)
+            ):
+                del self.accused[id]
+                self._bury(id, reason)
+            elif no_more_to_learn:
+                self._begin_outage(health.turn, reason)
+                return
+
+    def _excuse(self, id: Id, turn: int, reason: str) -> None:
+        """The pipeline can finish nothing just now, so leave the work to consumers that can."""
+        if self._subscription.hands_back:
+            self._release_untried([id])
+        else:
+            self.health.note_failure(id, turn, self.held[id])
+            self._park(id, suspect=False)
+        if self.health.outage is None:
+            self._begin_outage(self.health.turn, reason)
+        else:
+            self.put_off_unstarted()
+
+    def _begin_outage(self, turn: int, reason: str) -> None:
+        health = self.health
+        health.outage, in_doubt = Outage(turn, reason), health.in_doubt()
+        for id in self.accused:
+            self._park(id, suspect=False)
+        self.accused.clear()
+        for message in self._take_waiting(in_doubt):
+            self._park(message.id, suspect=message.suspect, attempted=False)
+        for id in in_doubt.keys() & self.parked.keys():
+            self.held[id] = health.first_failures[id].attempts_before
+        self.put_off_unstarted()
+
+    def _park(self, id: Id, *, suspect: bool, attempted: bool = True) -> None:
+        self.held[id] -= attempted
+        self.parked[id] = suspect
+        self._tried_alone.discard(id)
+
+    def _wait(self, id: Id, due: float, *, suspect: bool) -> None:
+        heappush(self.waiting, Waiting(due, next(self._places), id, suspect))
+
+    def _take_waiting(self, ids: set[Id] | dict[Id, int]) -> list[Waiting]:
+        taken = [message for message in self.waiting if message.id in ids]
+        self.waiting = [message for message in self.waiting if message.id not in ids]
+        heapify(self.waiting)
+        return taken
+
+    def _bury(self, id: Id, reason: str) -> None:
+        text = reason[:MAX_REASON].encode(errors="replace").decode()
+        self.burials.append(DeadLetter(id, self.held[id], text))
+        self._log("is being dead-lettered", id, reason)
+
+    def _log(self, event: str, id: Id, reason: str) -> None:
+        subscription = self._subscription
+        subscription.warn(
+            f"{subscription.words.one} {event}",
+            id=subscription.describe(id),
+            attempts=self.held[id],
+            reason=reason[:MAX_REASON],
+        )
+
+    # Going out
+
+    def put_off_unstarted(self) -> None:
+        if self._subscription.hands_back:
+            self.release_unstarted()
+        else:
+            self.stop_dealing()
+            self.shelved, self.fetched = self.fetched | self.shelved, {}
+
+    def release_unstarted(self) -> None:
+        self.stop_dealing()
+        self._release_untried(self.fetched | self.shelved)
+        self.fetched, self.shelved = {}, {}
+
+    def release_all(self, now: float) -> None:
+        """The consumer is leaving, and nothing is in the pipeline."""
+        self.release_unstarted()
+        self.judge(now, 0, ending=True)
+        self._try_accused(now, now, is_idle=True)
+        self.give_up(self.held)
+
+    def give_up(self, ids: Iterable[Id]) -> None:
+        """Release those of these messages that are not under way."""
+        going = set(ids)
+        self.stop_dealing()
+        for untried in self.fetched, self.shelved, self.accused:
+            self._release_untried(leaving := [id for id in untried if id in going])
+            for id in leaving:
+                del untried[id]
+        for id in going & self.parked.keys():
+            del self.parked[id]
+            self.releases.append((id, self.held[id]))
+        self.releases += ((each.id, self.held[each.id]) for each in self._take_waiting(going))
+
+    def _release_untried(self, ids: Iterable[Id]) -> None:
+        self.releases += ((id, self.held[id] - 1) for id in ids)
+
+    def forget(self, ids: list[Id]) -> None:
+        held = self.held
+        for id in ids:
+            del held[id]
+        self.health.forget(ids)
+        if self._tried_alone:
+            self._tried_alone.difference_update(ids)

@@ -1,0 +1,197 @@
+"""Getting messages for a consumer: retries first, then new ones; and in an outage, only probes."""
+
+from collections.abc import Callable
+from itertools import islice
+from time import monotonic
+from typing import Final
+
+import anyio
+
+from ...errors import Unfinished
+from ..calls.failures import Retry
+from ..helper import Nudge
+from .health import Outage
+from .ledger import Ledger
+from .policy import BrokerUnavailable, Delivery, Reconnection
+from .subscription import Subscription
+
+AHEAD_SECONDS: Final = 0.1  # of the pipeline's work in one fetch, so other consumers get theirs
+AHEAD_BYTES: Final = 8 << 20
+MAX_WAITING: Final = 10_000
+ALONE_SECONDS: Final = 5.0  # at most, since a batch may be waiting for more
+MAX_PROBE: Final = 256
+_MOMENT: Final = 0.05
+_PAUSING: Final = Retry(delay=0.25, max_delay=30.0)
+
+
+class Supplier:
+    """Fills `ledger.fetched` when the stage asks, and calls `wake` if the stage has work to do."""
+
+    def __init__(
+        self,
+        subscription: Subscription,
+        delivery: Delivery,
+        ledger: Ledger,
+        wake: Callable[[], object],
+        owed: Nudge,
+    ) -> None:
+        self.scope = anyio.CancelScope()
+        self.changed = Nudge()
+        self.ahead = 1
+        self.joined = self.exhausted = False
+        self.awaits_results = False  # so none should lie in a batch until its timer
+        self._subscription = subscription
+        self._delivery = delivery
+        self._ledger = ledger
+        self._wake = wake
+        self._owed = owed
+        self._asked = False
+        self._fits = delivery.batch
+        self._reconnection = Reconnection(
+            subscription.words.broker, subscription.log, delivery.timeout
+        )
+
+    def ask(self) -> None:
+        if not self._asked:
+            self._asked = True
+            self.changed.give()
+
+    def pace(self, messages: int, seconds: float) -> None:
+        """The pipeline took `messages` in this time. Idle processes take a few in no time."""
+        affordable = int(messages * AHEAD_SECONDS / max(seconds, 1e-6))
+        self.ahead = max(1, min(affordable, 4 * messages, self._delivery.batch))
+
+    async def run(self) -> None:
+        with self.scope:
+            while not self.exhausted:
+                began = monotonic()
+                try:
+                    await self._subscription.join()
+                    self.joined = True
+                    while not self.exhausted:
+                        began = monotonic()
+                        await self._supply()
+                except BrokerUnavailable as error:
+                    patient = self.joined and not self._delivery.once
+                    await self._reconnection.back_off(error, began, patient=patient)
+
+    async def _supply(self) -> None:
+        ledger, now = self._ledger, monotonic()
+        count = min(self.ahead, self._fits)
+        longest = self._subscription.fetch_seconds
+        wait = min(ledger.waiting[0].due - now, longest) if ledger.waiting else longest
+        if not self._asked:
+            await self.changed.wait()
+        elif (outage := ledger.health.outage) is not None:
+            await self._pause_and_probe(outage)
+        elif ledger.is_due(now):
+            await self._retry(count)
+        elif len(ledger.waiting) >= MAX_WAITING and self._delivery.once:
+            self._end()
+        elif len(ledger.waiting) >= MAX_WAITING:
+            await self.changed.wait(wait)
+        elif not await self._fetch(count, wait) and (self._delivery.once or ledger.accused):
+            await self._note_if_exhausted()
+
+    async def _fetch(self, count: int, wait: float) -> bool:
+        ledger, delivery, outage = self._ledger, self._delivery, self._ledger.health.outage
+        if ledger.shelved:
+            ledger.unshelve(count)
+            return self._hand_over()
+        if ledger.accused:
+            wait = min(wait, _MOMENT)
+        elif not ledger.quiet:  # something may fail meanwhile, and be due again soon
+            wait = min(wait, max(delivery.backoff / 2, _MOMENT))
+        ledger.receive(await self._subscription.fetch(count, 0 if delivery.once else wait))
+        self._reconnection.all_is_well()
+        if ledger.health.outage not in (None, outage):
+            ledger.put_off_unstarted()
+            self._owed.give()
+        return self._hand_over()
+
+    async def _note_if_exhausted(self) -> None:
+        ledger, now = self._ledger, monotonic()
+        if not await self._subscription.is_exhausted():
+            return
+        ledger.exhausted_at = now
+        self._owed.give()
+        if self._delivery.once:
+            if ledger.failures:  # then more may fail, and be due again at once
+                await self._until_quiet()
+            if not ledger.is_due(monotonic()):
+                self._end()
+
+    def _end(self) -> None:
+        self.exhausted = True
+        self._wake()
+
+    def _hand_over(self) -> bool:
+        if fetched := self._ledger.fetched:
+            size = sum(map(len, filter(None, fetched.values())))
+            self._fits = max(1, len(fetched) * AHEAD_BYTES // max(size, 1))
+            self._asked = False
+            self._wake()
+        return bool(fetched)
+
+    async def _retry(self, count: int) -> None:
+        ledger = self._ledger
+        if ledger.goes_alone(ledger.waiting[0]):
+            await self._until_quiet()
+        due = ledger.pop_due(monotonic(), count)
+        alone = any(map(ledger.goes_alone, due))
+        try:
+            values = await self._subscription.retake({m.id: ledger.held[m.id] + 1 for m in due})
+        except BaseException:
+            ledger.put_back(due)
+            raise
+        ledger.retried(due, values)
+        self._hand_over()
+        if alone:
+            await self._until_quiet()
+
+    async def _pause_and_probe(self, outage: Outage) -> None:
+        """Try the oldest failure first, to keep order; then others, in case those are all bad."""
+        ledger, subscription = self._ledger, self._subscription
+
+        def is_over() -> bool:
+            return ledger.health.outage is not outage
+
+        outage.pauses += 1
+        pause = _PAUSING.pause(outage.pauses)
+        subscription.warn("reading is paused", reason=outage.reason, seconds=round(pause, 2))
+        await self._until(is_over, pause)
+        if ledger.parked and not is_over():
+            ledger.unpark(ledger.parked_by_age()[:1])
+            await self._retry(1)
+            await self._until_quiet()
+        if not is_over():
+            await self._probe(min(1 << (outage.pauses - 1), MAX_PROBE, self._fits))
+            await self._until_quiet()
+        if self._delivery.once and not is_over():
+            if not ledger.shelved and await subscription.is_exhausted():
+                self._end()  # all that is left is waiting for a retry
+            elif monotonic() > outage.began + self._delivery.timeout:
+                raise Unfinished(f"every message fails, so the rest are left: {outage.reason}")
+
+    async def _probe(self, count: int) -> None:
+        ledger = self._ledger
+        has_room = ledger.set_aside - len(ledger.shelved) < MAX_WAITING
+        if has_room and not ledger.is_due(monotonic()) and await self._fetch(count, _MOMENT):
+            return
+        if not ledger.is_due(monotonic()):
+            ledger.unpark(list(islice(ledger.parked, count)))
+        if ledger.is_due(monotonic()):
+            await self._retry(count)
+
+    async def _until_quiet(self) -> None:
+        self.awaits_results = True
+        self._wake()
+        try:
+            await self._until(lambda: self._ledger.quiet, ALONE_SECONDS)
+        finally:
+            self.awaits_results = False
+
+    async def _until(self, condition: Callable[[], bool], seconds: float) -> None:
+        with anyio.move_on_after(seconds):
+            while not condition():
+                await self.changed.wait()
