@@ -1,8 +1,7 @@
 """What to measure."""
 
-import json
-from dataclasses import asdict, dataclass
-from typing import Final, Literal, Self
+from dataclasses import dataclass
+from typing import Final, Literal
 
 SERVERS: Final = ("tcp", "http", "smtp", "relay")
 AUTO: Final = "auto"
@@ -60,10 +59,9 @@ class Trial:
         return 30 + 10 * self.delay
 
     def __str__(self) -> str:
-        workers = f", {self.workers} workers" * (self.workers > 1)
-        return (
-            f"{self.processes} process{'es' * (self.processes != 1)}, {DEALS[self.deal]}{workers}"
-        )
+        processes = "1 process" if self.processes == 1 else f"{self.processes} processes"
+        workers = f", {self.workers} workers" if self.workers > 1 else ""
+        return f"{processes}, {DEALS[self.deal]}{workers}"
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

@@ -29,7 +29,7 @@ def title_of(trial: Trial, curves: list[Curve]) -> str:
     name = " ".join("".join(c if c.isprintable() else " " for c in name).split())
     facts = [name if len(name) <= 40 else f"{name[:37]}..."]
     if trial.app is None and trial.pipeline is None:
-        delay = f"{trial.delay * 1000:g} ms {'uneven ' * trial.uneven}delay"
+        delay = f"{trial.delay * 1000:g} ms {'uneven delay' if trial.uneven else 'delay'}"
         facts.append(delay if trial.delay else "no delay")
     if clients := _common_clients(curves):
         facts.append(_counted(clients, "client"))
@@ -39,11 +39,12 @@ def title_of(trial: Trial, curves: list[Curve]) -> str:
 
 
 def name_of(curve: Curve, curves: list[Curve]) -> str:
-    return DEALS[curve.deal] + f", {_counted(curve.workers, 'worker')}" * _workers_vary(curves)
+    name = DEALS[curve.deal]
+    return f"{name}, {_counted(curve.workers, 'worker')}" if _workers_vary(curves) else name
 
 
 def command_of(trial: Trial, curves: list[Curve]) -> str:
-    """How to run it for real, at the knee."""
+    """How to run it for real: at the knee, unless a limit there could starve other clients."""
     curve = best_of(curves)
     count = curve.choice.processes
     if trial.target not in SERVERS:
@@ -51,9 +52,12 @@ def command_of(trial: Trial, curves: list[Curve]) -> str:
     words = ["serve", trial.target, *own_options(trial)]
     if trial.target == "relay":
         words = ["relay", "--spool", "SPOOL", "--to", "HOST:PORT"]
-    words += ["--processes", str(count)]
-    words += ["--workers", str(curve.workers)] * (curve.workers > 1)
-    words += ["--backend", trial.backend] * (trial.backend != Trial.backend)
+    if trial.target == "relay" or trial.is_simulated:
+        words += ["--processes", str(count)]
+    if curve.workers > 1 or (trial.target == "http" and "WEB_CONCURRENCY" in os.environ):
+        words += ["--workers", str(curve.workers)]
+    if trial.backend != Trial.backend:
+        words += ["--backend", trial.backend]
     return shlex.join(["pipeflow", *words])
 
 
@@ -158,6 +162,8 @@ def _auto(curve: Curve) -> Iterator[str]:
 
 def _notes(trial: Trial, curves: list[Curve]) -> Iterator[str]:
     points = [point for curve in curves for point in curve.fixed]
+    if (knee := best_of(curves).knee) is not None and (trial.app or trial.pipeline):
+        yield _why_no_limit(trial, knee)
     rates = {(c.deal, c.workers, p.size): p.throughput for c in curves for p in c.fixed}
     gains = sorted(
         (rate / in_turn, count)
@@ -166,7 +172,8 @@ def _notes(trial: Trial, curves: list[Curve]) -> Iterator[str]:
     )
     if gains:
         ends = dict.fromkeys(f"{gain:.2f}x at {count:,}" for gain, count in (gains[0], gains[-1]))
-        yield f"Deal secondary against round robin: {'from ' * (len(ends) > 1)}{' to '.join(ends)}."
+        span = "from " + " to ".join(ends) if len(ends) > 1 else "".join(ends)
+        yield f"Deal secondary against round robin: {span}."
     if at := _where(point for point in points if point.limit == LOAD):
         yield f"The load generator was the limit at {at}: the server may be able to do more."
     if at := _where(point for point in points if point.limit == CLIENTS):
@@ -176,6 +183,19 @@ def _notes(trial: Trial, curves: list[Curve]) -> Iterator[str]:
     if at := _where(point for point in points if point.limit == MACHINE):
         wanted = _counted(curves[-1].workers + (trial.target in SERVERS), "free core")
         yield f"The machine was too busy at {at}: this needs {wanted}, of its {_cores()}."
+
+
+def _why_no_limit(trial: Trial, knee: int) -> str:
+    """No trial has a client that keeps its process for long, but a real server does."""
+    if trial.target == "http":
+        return (
+            "The command sets no limit, since slow requests on other routes could fill it. To keep "
+            f"this route to {knee:,} at once, have it call a pf.pool(flow, {knee}).service()."
+        )
+    return (
+        "The command sets no limit, since idle clients could fill it. If every client leaves "
+        f"promptly, add --processes {knee}."
+    )
 
 
 def _where(points: Iterator[Point]) -> str:

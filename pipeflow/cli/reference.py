@@ -73,7 +73,8 @@ class Manual:
             _streams(declaration.outputs, "output"),
         )
         others = ", ".join(declaration.names[1:])
-        return f"Also {others}. " * bool(others) + f"It takes {inputs} and {outputs}, and {delays}."
+        also = f"Also {others}. " if others else ""
+        return f"{also}It takes {inputs} and {outputs}, and {delays}."
 
     def in_python(self) -> str | None:
         function = self.declaration.function
@@ -118,8 +119,11 @@ def _syntax_of(declaration: Declaration) -> str:
     """For a stage that describes none: its operands are read from its signature, if it has any."""
     words = [declaration.names[0]]
     for parameter in _parameters(declaration) if declaration.operands is None else ():
-        word = parameter.name + "=value" * (parameter.kind is parameter.KEYWORD_ONLY)
-        word += "..." * (parameter.kind is parameter.VAR_POSITIONAL)
+        word = parameter.name
+        if parameter.kind is parameter.KEYWORD_ONLY:
+            word += "=value"
+        elif parameter.kind is parameter.VAR_POSITIONAL:
+            word += "..."
         words.append(word if parameter.default is parameter.empty else f"[{word}]")
     return " ".join(words)
 

@@ -25,7 +25,7 @@ from ..stages.streams.subroutines import subroutine
 _LINE = re.compile(r"^[^\S\n]*([^#\s](?:.*\S)?)", re.MULTILINE)
 
 
-class _Line(NamedTuple):
+class _ScriptLine(NamedTuple):
     text: str
     offset: int
 
@@ -36,8 +36,8 @@ def read_script(file: IO[str], stages: list[Any]) -> tuple[list[Any], Flow[Any, 
     if len(text) > MAX_LENGTH:
         raise SpecError(f"a specification may have at most {MAX_LENGTH:,} characters")
     defined: dict[str, Any] = {}
-    main: list[_Line] = []
-    lines = (_Line(match[1], match.start(1)) for match in _LINE.finditer(text))
+    main: list[_ScriptLine] = []
+    lines = (_ScriptLine(match[1], match.start(1)) for match in _LINE.finditer(text))
     for line in lines:
         keyword, *names = line.text.lower().split()
         if keyword != "define":
@@ -60,7 +60,7 @@ def read_script(file: IO[str], stages: list[Any]) -> tuple[list[Any], Flow[Any, 
     return [*defined.values()], _flow(text, main, [*stages, *defined.values()]) if main else None
 
 
-def _flow(text: str, lines: list[_Line], stages: list[Any]) -> Flow[Any, Any]:
+def _flow(text: str, lines: list[_ScriptLine], stages: list[Any]) -> Flow[Any, Any]:
     """The flow of these lines, whose errors point into the file."""
     registry = Registry(*stages)
     starts: list[int] = []
@@ -84,7 +84,7 @@ def _flow(text: str, lines: list[_Line], stages: list[Any]) -> Flow[Any, Any]:
     )
 
 
-def _join(lines: list[_Line], marks: tuple[str, ...], starts: list[int]) -> str:
+def _join(lines: list[_ScriptLine], marks: tuple[str, ...], starts: list[int]) -> str:
     """A line break is one blank; but none before a separator, where `literal` would write it."""
     parts: list[str] = []
     length = 0

@@ -6,9 +6,11 @@ Invariants:
 - `on_lost` is called once, and last.
 """
 
+import fcntl
 import socket
 import ssl
 import struct
+import termios
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,7 +23,7 @@ import anyio
 from pipeflow.log import Logger
 
 from ._address import Address
-from ._clock import NEVER, Clock, Timed
+from ._clock import NEVER, TICK, Clock, Timed
 from ._endpoint import Endpoint
 from ._receiver import NOBODY, Receiver
 from ._tls import TlsState
@@ -37,14 +39,23 @@ MAX_LINGER = 30.0
 _RESET = struct.pack("ii", 1, 0)
 
 
+def _undelivered(fd: int) -> bool:
+    """Only Linux says."""
+    try:
+        return any(fcntl.ioctl(fd, termios.TIOCOUTQ, bytes(4)))
+    except OSError:
+        return False
+
+
 class ConnectionBase(Timed):
     """The states of a `Connection`: reading, writing, TLS, closing and deadlines."""
 
     __slots__ = (
         "__weakref__", "_changed", "_clock", "_deadline", "_eof", "_fd", "_give_up_at", "_linger",
         "_linger_until", "_local", "_on_closed", "_outbox", "_paused", "_peer", "_reactor",
-        "_reading", "_receiver", "_shut", "_sock", "_tls", "_told_eof", "_told_lost", "closed",
-        "closing", "congested", "endpoint", "error", "last_input", "unsent", "write_timeout",
+        "_reading", "_receiver", "_resets", "_shut", "_sock", "_tls", "_told_eof", "_told_lost",
+        "closed", "closing", "congested", "endpoint", "error", "last_input", "unsent",
+        "write_timeout",
     )  # fmt: skip
 
     def __init__(
@@ -70,7 +81,7 @@ class ConnectionBase(Timed):
         self._reading = self._eof = self._told_eof = self._told_lost = self._shut = False
         self._slot = self._deadline = self._give_up_at = self._linger_until = NEVER
         self._linger = LINGER
-        self.congested = self.closing = self.closed = False
+        self.congested = self.closing = self.closed = self._resets = False
         self.error: Exception | None = None
         self.last_input = b""
         self.unsent = 0
@@ -153,7 +164,7 @@ class ConnectionBase(Timed):
             self._lose(ConnectionResetError("the peer left during the TLS handshake"))
         elif not self.closing:
             self._catch_up()
-        elif self._outbox is None:
+        elif self._outbox is None and not self._resets:
             self._lose(None)
 
     def _catch_up(self) -> None:
@@ -253,13 +264,17 @@ class ConnectionBase(Timed):
                 self._send_eof()
 
     def _send_eof(self) -> None:
-        if self._tls is not None:
+        if self._tls is not None and not self._resets:
             self._tls.prepare_close_notify()
             self._send_tls_messages()
         if self._outbox is None:
             self._finish_writing()
 
     def _finish_writing(self) -> None:
+        if self._resets:
+            self._linger_until = monotonic() + MAX_LINGER
+            self._reset_once_received()
+            return
         if self.closing and self._eof:
             self._lose(None)
             return
@@ -272,16 +287,17 @@ class ConnectionBase(Timed):
 
     # Ending
 
-    def close(self, *, linger: float = LINGER) -> None:
+    def close(self, *, linger: float = LINGER, reset: bool = False) -> None:
         """Send what is unsent, then close. Returns at once.
 
         Closing a socket with input unread would reset it, and the peer could lose the end of
         the reply. So input is read and thrown away until the peer closes, or has been silent for
-        `linger` seconds.
+        `linger` seconds. With `reset`, the peer gets all that was written and then a reset, which
+        tells it of a failure.
         """
         if self.closing:
             return
-        self.closing = True
+        self.closing, self._resets = True, reset
         self._linger = min(self._linger, linger)
         self._deadline = NEVER
         if not self._shut:
@@ -294,12 +310,19 @@ class ConnectionBase(Timed):
         """Close now. The peer sees a reset, not a clean end, if asked or if output is discarded."""
         self._lose(None, reset)
 
+    def _reset_once_received(self) -> None:
+        """A reset throws away what the system has yet to deliver, and no event tells of that."""
+        if monotonic() < self._linger_until and _undelivered(self._fd):
+            self._give_up_in(TICK)
+        else:
+            self._lose(None)
+
     def _start_lingering(self) -> None:
         self._linger_until = monotonic() + MAX_LINGER
         self._keep_lingering()
 
     def _keep_lingering(self) -> None:
-        if self._linger_until != NEVER:
+        if self._linger_until != NEVER and not self._resets:
             self._give_up_in(min(self._linger, self._linger_until - monotonic()))
 
     def _shorten_linger(self, linger: float) -> None:
@@ -330,7 +353,7 @@ class ConnectionBase(Timed):
         self._reactor.set_watcher(self._fd, None)
         if self._outbox is not None:
             self._reactor.set_writer(self._fd, None)
-        if reset or self._outbox is not None:
+        if reset or self._resets or self._outbox is not None:
             try:
                 self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET)
             except OSError:
@@ -429,6 +452,8 @@ class ConnectionBase(Timed):
                 self._lose(TimeoutError("the TLS handshake took too long"))
             elif self._outbox is not None:
                 self._lose(TimeoutError(f"the peer read nothing for {self.write_timeout:g} s"))
+            elif self._resets:
+                self._reset_once_received()
             else:
                 self._lose(None)
         if self._deadline <= now:

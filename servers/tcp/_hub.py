@@ -1,6 +1,8 @@
 """Broadcast between pipelines, with a bounded backlog for each."""
 
+import sys
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -15,22 +17,39 @@ T = TypeVar("T")
 @dataclass(eq=False, slots=True)
 class _Member(Generic[T]):
     io: pf.IO[T, T]
-    backlog: deque[T] = field(default_factory=deque)
+    backlog: deque[tuple[T, int]] = field(default_factory=deque)  # each with its size
+    size: int = 0
     news: Bell = field(default_factory=Bell)
+
+
+def _size_of(record: object, depth: int = 4) -> int:
+    size = sys.getsizeof(record)
+    if isinstance(record, str | bytes) or not depth:
+        return size
+    if isinstance(record, dict):
+        parts: Iterable[object] = record.values()
+    else:
+        parts = (
+            record if isinstance(record, list | tuple) else getattr(record, "__dict__", {}).values()
+        )
+    return size + sum(_size_of(part, depth - 1) for part in parts)
 
 
 class Hub(Generic[T]):
     """Passes each member's records to the other members, in one order for all.
 
-    When a member is `backlog` records behind, speakers wait for it to catch up by half. If it has
-    not after `patience` seconds, its pipeline fails with `Dismissed`. A hub belongs to one event
-    loop, and so to one worker.
+    When a member is `backlog` records or `max_bytes` behind, speakers wait for it to catch up by
+    half. If it has not after `patience` seconds, its pipeline fails with `Dismissed`. A record's
+    size is its memory, with that of its items and attributes. A hub belongs to one
+    event loop, and so to one worker.
     """
 
-    def __init__(self, backlog: int = 1000, patience: float = 0.5) -> None:
-        if backlog < 1 or patience < 0:
-            raise ValueError("a hub needs a backlog of at least 1, and patience of at least 0")
-        self.backlog, self.patience = backlog, patience
+    def __init__(
+        self, backlog: int = 1000, patience: float = 0.5, max_bytes: int = 16 << 20
+    ) -> None:
+        if backlog < 1 or max_bytes < 1 or patience < 0:
+            raise ValueError("a hub's backlog and max_bytes are at least 1, and its patience 0")
+        self.backlog, self.patience, self.max_bytes = backlog, patience, max_bytes
         self._members: dict[_Member[T], None] = {}
         self._behind: dict[_Member[T], float] = {}
         self._room = Bell()
@@ -52,14 +71,21 @@ class Hub(Generic[T]):
                 await io.wait(self._room, due - io.now())
             else:
                 self._leave(member)
-                reason = Dismissed(f"fell {self.backlog} records behind")
+                is_large = member.size > self.max_bytes // 2
+                limit = f"{self.max_bytes:,} bytes" if is_large else f"{self.backlog} records"
+                reason = Dismissed(f"fell {limit} behind")
                 member.io.subpipeline.fail(pf.StageError("hub", reason))
+        entry = _, size = record, _size_of(record)
         for member in self._members:
             if member is not skip:
-                member.backlog.append(record)
+                member.backlog.append(entry)
+                member.size += size
                 member.news.ring()
-                if len(member.backlog) >= self.backlog:
+                if len(member.backlog) >= self.backlog or member.size >= self.max_bytes:
                     self._behind[member] = io.now() + self.patience
+
+    def _has_caught_up(self, member: _Member[T]) -> bool:
+        return len(member.backlog) <= self.backlog // 2 and member.size <= self.max_bytes // 2
 
     def _excuse(self, member: _Member[T]) -> None:
         if self._behind.pop(member, None) is not None:
@@ -81,8 +107,11 @@ async def _listen(io: pf.IO[T, T], hub: Hub[T], echo: bool) -> None:
             if not member.backlog:
                 await io.wait(member.news)
                 continue
-            await io.output(member.backlog.popleft())
-            if hub._behind and len(member.backlog) <= hub.backlog // 2:
+            record, size = member.backlog.popleft()
+            member.size -= size
+            await io.output(record)
+            del record  # An idle member should keep nothing alive.
+            if hub._behind and hub._has_caught_up(member):
                 hub._excuse(member)
     finally:
         hub._leave(member)

@@ -14,6 +14,9 @@ log = Logger("pipeflow.tcp")
 # How long a pipeline may go on in silence after its input has ended, at the least.
 FINISH_TIMEOUT: Final = 300.0
 
+FAILED: Final = "error: the server failed"
+CUT_OFF: Final = "error: the server gave up before it had finished"
+
 
 def between_ends(flow: pf.Flow[Any, Any]) -> pf.Flow[Any, Any]:
     """`receive | flow | send`, less an end that the flow has no use for."""
@@ -102,6 +105,9 @@ class _ClientChannel(net.Channel):
             self.connection.write_eof()
 
     def on_cancelled(self) -> None:
+        if not self._raw:
+            self.put(CUT_OFF)
+            self.flush()
         self.connection.abort(reset=self._raw)
 
     def report(self, error: Exception) -> None:
@@ -126,11 +132,7 @@ class _ClientChannel(net.Channel):
         failure = self._failure
         if failure is None:
             return
-        if getattr(failure, "from_peer", False):
-            if self._raw:
-                self.flush()
-                self.on_cancelled()
-        elif isinstance(failure, Dismissed | FramingError):
+        if isinstance(failure, Dismissed | FramingError) and not hasattr(failure, "from_peer"):
             if self.connection.congested:
                 self.connection.abort()
             elif (reply := getattr(failure, "reply", None)) is not None:
@@ -138,3 +140,8 @@ class _ClientChannel(net.Channel):
             elif not self._raw:
                 # The reason may quote the client, and must stay one line.
                 self.put(" ".join(f"error: {failure}".splitlines()))
+        elif self._raw:
+            self.flush()
+            self.connection.close(reset=True)
+        else:
+            self.put(FAILED)  # The cause is for the log alone: it may hold secrets.

@@ -155,10 +155,16 @@ def test_the_command_has_the_fewest_workers_that_are_worth_having():
     found, _ = search([1, 8, 16], lambda t: min(t.processes, 8) * min(t.workers, 2), bases)
     text = report.text_of(trial, found)
     assert "deal secondary, 4 workers" in text
+    assert "If every client leaves promptly, add --processes 8." in text
     assert text.splitlines()[-1] == (
-        "Run: pipeflow serve tcp --pipeline 'xlate upper | reverse' --processes 8 --workers 2 "
-        "--backend trio"
+        "Run: pipeflow serve tcp --pipeline 'xlate upper | reverse' --workers 2 --backend trio"
     )
+
+
+def test_the_advice_for_one_route_of_an_app_cannot_starve_the_others():
+    trial = replace(TRIAL, target="http", app="shop:app", path="/db")
+    text = report.text_of(trial, curves({1: 95, 4: 400, 8: 401}, trial))
+    assert "--processes" not in text and "pf.pool(flow, 4).service()" in text
 
 
 def test_auto_is_a_row_of_its_own_and_a_mark_on_the_plot():

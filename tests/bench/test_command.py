@@ -52,6 +52,17 @@ async def app(scope, receive, send):
 
 dying = pf.map(lambda record: os._exit(7))
 """
+NARROW = """
+import anyio, pipeflow as pf
+
+room = anyio.Semaphore(4)
+
+async def call(record):
+    async with room:
+        await anyio.sleep(0.02)
+
+flow = pf.map(call)
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -103,7 +114,7 @@ def test_an_app_gets_the_users_request_and_is_timed_to_the_end_of_its_response(o
     results = measured("http", "--app", "flows:app", "--processes", 8, *options)
     assert set(Path("request").read_text().splitlines()) == {seen}
     assert results["curves"][0]["points"][0]["p50"] > 0.018
-    assert results["command"] == "pipeflow serve http --app flows:app --processes 8"
+    assert results["command"] == "pipeflow serve http --app flows:app"
     assert "X-Key" not in json.dumps(results)
 
 
@@ -125,6 +136,26 @@ def test_a_tcp_pipeline_gets_the_users_lines():
     measured("tcp", "--pipeline", "flows:noting", "--input", "in.txt", "--processes", 4)
     (seen,) = Path().glob("seen-*")
     assert set(seen.read_text("utf-8").split()) == {"'café'", "'b'"}
+
+
+def test_each_connection_carries_as_many_lines_as_are_asked_for():
+    options = "--pipeline", "flows:noting", "--input", "in.txt", "--lines", 5, "--processes", 4
+    (point,) = measured("tcp", *options, "--clients", 4)["curves"][0]["points"]
+    assert point["p50"] > 5 * 0.009
+
+
+def test_http_is_measured_both_ways_with_several_numbers_of_workers():
+    results = measured("http", "--processes", 4, "--deal", "both", "--workers", "1,2")
+    curves = [(curve["workers"], curve["deal"]) for curve in results["curves"]]
+    assert curves == [(n, deal) for n in (1, 2) for deal in ("secondary", "round-robin")]
+
+
+def test_the_search_goes_on_past_the_counts_given_and_auto_is_plotted():
+    Path("narrow.py").write_text(NARROW)
+    options = "--input", "in.txt", "--processes", "1,2,auto", "--search", "--plot", "out.svg"
+    (curve,) = measured("narrow:flow", *options)["curves"]
+    assert {1, 2, 4, "auto"} < {point["processes"] for point in curve["points"]}
+    assert "auto" in Path("out.svg").read_text()
 
 
 def test_an_smtp_pipeline_gets_the_users_message():
@@ -156,6 +187,7 @@ def test_workers_multiply_the_processes_and_a_real_servers_settings_are_ignored(
 def test_web_concurrency_does_not_add_workers_to_a_trial():
     options = "--processes", 1, "--delay", "30ms", "--clients", 24
     results = measured("http", *options, WEB_CONCURRENCY="3")
+    assert results["command"] == "pipeflow serve http --processes 1 --workers 1"
     assert results["curves"][0]["points"][0]["throughput"] < 1.25 / 0.03
 
 

@@ -2,6 +2,7 @@ import socket
 from contextlib import ExitStack
 
 import anyio
+import pytest
 from structlog.testing import capture_logs
 from support.sockets import dial, read_all, until
 
@@ -38,9 +39,15 @@ async def test_members_see_all_records_in_one_order_however_small_the_backlog(se
     assert len(set(heard[0])) == 600
 
 
-async def test_a_member_that_stops_reading_is_dropped_and_the_others_miss_nothing(serve):
-    hub = tcp.Hub(backlog=100, patience=1)
-    text = (b"x" * 4000 + b"\n") * 4000
+@pytest.mark.parametrize(
+    ("options", "size", "count", "limit"),
+    [({"backlog": 100}, 4000, 4000, "100 records"), ({}, 900_000, 40, "16,777,216 bytes")],
+)
+async def test_a_member_that_stops_reading_is_dropped_and_the_others_miss_nothing(
+    serve, options, size, count, limit
+):
+    hub = tcp.Hub(patience=1, **options)
+    text = (b"x" * size + b"\n") * count
     async with serve(hub.join(), port=0) as server:
         with (
             capture_logs() as logs,
@@ -55,7 +62,7 @@ async def test_a_member_that_stops_reading_is_dropped_and_the_others_miss_nothin
             while received < len(text):
                 received += len(await listener.read())
             assert len(hub) == server.connections == 2
-    assert [entry["reason"] for entry in logs] == ["fell 100 records behind"]
+    assert [entry["reason"] for entry in logs] == [f"fell {limit} behind"]
 
 
 async def test_a_hub_needs_no_server():

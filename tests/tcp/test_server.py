@@ -15,6 +15,9 @@ from pipeflow.net import Channel, _channel
 from pipeflow.servers import tcp
 from pipeflow.servers.tcp import _session
 
+FAILED = b"error: the server failed\n"
+CUT_OFF = b"error: the server gave up before it had finished\n"
+
 
 async def reply(client, line):
     await client.send(line)
@@ -144,9 +147,26 @@ async def test_a_pipeline_that_ends_closes_the_connection(serve):
 async def test_a_failing_stage_ends_only_its_own_connection(serve):
     async with serve(pf.map(int), port=0) as server:
         with capture_logs() as logs, await dial(server.port) as bystander:
-            assert await exchange(server.port, b"1\nx\n2\n") == b"1\n"
+            assert await exchange(server.port, b"1\nx\n2\n") == b"1\n" + FAILED
             assert await reply(bystander, b"3\n") == b"3\n"
     assert [type(entry["exc_info"]) for entry in logs] == [ValueError]
+
+
+@pytest.mark.parametrize("secure", [False, True])
+async def test_a_raw_client_gets_all_that_was_written_and_then_a_reset(serve, secure):
+    @pf.stage
+    async def fail_after_much(io):
+        await io.output(bytes(3_000_000))
+        raise KeyError("secret")
+
+    tls, theirs = (server_tls(), client_tls()) if secure else (None, None)
+    async with serve(fail_after_much(), port=0, raw=True, tls=tls) as server:
+        with await dial(server.port, tls=theirs) as client, pytest.raises(ConnectionResetError):
+            received = 0
+            while part := await client.read():
+                received += len(part)
+        await server.listener.wait_idle()
+    assert received == 3_000_000
 
 
 @pytest.mark.usefixtures("quick_checks")
@@ -154,7 +174,7 @@ async def test_a_stall_ends_only_its_own_connection(serve):
     stalling = "(endchar ?) l: locate /a/ | f: fanin ? l: | f:"
     async with serve(stalling, port=0) as server:
         with capture_logs() as logs:
-            assert await exchange(server.port, b"a\nb\n") == b"a\n"
+            assert await exchange(server.port, b"a\nb\n") == b"a\n" + FAILED
         assert await exchange(server.port, b"a\n") == b"a\n"
     assert ["stalled" in entry["error"] for entry in logs] == [True]
 
@@ -218,7 +238,7 @@ async def test_a_pipeline_that_outstays_its_input_in_silence_is_cancelled(serve,
     stuck = pf.map(lambda _: anyio.sleep_forever())
     async with serve(stuck, port=0, idle_timeout=0.1) as server:
         with capture_logs() as logs, anyio.fail_after(5):
-            assert await exchange(server.port, b"line\n") == b""
+            assert await exchange(server.port, b"line\n") == CUT_OFF
     assert [entry["cure"] for entry in logs] == ["raise idle_timeout"]
 
 
@@ -292,7 +312,7 @@ async def test_stopping_closes_the_idle_at_once_and_gives_the_busy_their_grace(s
                 await dial(server.port)
             if finishes:
                 release.set()
-            assert await read_all(busy) == (b"job\n" if finishes else b"")
+            assert await read_all(busy) == (b"job\n" if finishes else CUT_OFF)
     assert server.run.cut_short != finishes
 
 
@@ -397,7 +417,7 @@ async def test_an_error_in_the_block_escapes_as_it_is_and_closes_the_clients(ser
                 client = stack.enter_context(await dial(server.port))
                 assert await reply(client, b"up\n") == b"up\n"
                 raise KeyError
-        assert await read_all(client) == b""
+        assert await read_all(client) == CUT_OFF
 
 
 async def test_connections_that_end_by_reset_leave_nothing_behind(serve, request):
