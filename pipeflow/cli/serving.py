@@ -181,9 +181,14 @@ async def _listening_as_asked(
         yield server
 
 
-def run_server(settings: Settings, serving: AbstractAsyncContextManager[Server]) -> None:
+def run_server(
+    settings: Settings,
+    serving: AbstractAsyncContextManager[Server],
+    rereads: Sequence[Callable[[], object]] = (),
+) -> None:
     """Run a server on the chosen back end until a signal has drained it, or it has finished.
 
+    Without workers, SIGHUP calls each of `rereads`; its `OSError` or `ValueError` is logged.
     An `OSError` or `SpecError` becomes a `click.ClickException`. Other errors escape as they are.
     """
     serving = _listening_as_asked(serving, settings.listen)
@@ -192,4 +197,5 @@ def run_server(settings: Settings, serving: AbstractAsyncContextManager[Server])
         one_line_errors(),
         overseen(settings._supervisor, settings.admin, certificate) as oversight,
     ):
+        oversight.rereads = rereads
         serve(serving, settings.backend, settings.grace, oversight)

@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
@@ -69,6 +69,7 @@ class Oversight:
         certificate: net.Certificate | None,
     ) -> None:
         self.supervisor = supervisor
+        self.rereads: Sequence[Callable[[], object]] = ()
         self._roster, self._certificate = roster, certificate
         self._reporter: Reporter | None = None
         self._is_stopping = self._is_ready = False
@@ -124,7 +125,15 @@ class Oversight:
         except OSError as error:
             succeeded = False
             log.error("the old certificate stays", reason=str(error))
-        level = log.warning if certificate is None else log.info
+        for reread in self.rereads:
+            try:
+                reread()
+            except (OSError, ValueError) as error:
+                succeeded = False
+                log.error("the old settings stay", reason=str(error))
+        if self.rereads and succeeded:
+            log.info("settings reloaded")
+        level = log.info if certificate or self.rereads else log.warning
         level("SIGHUP loads no new code without a supervisor", cure="add --workers 1")
         note_reload(self._roster, succeeded)
 
