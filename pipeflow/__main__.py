@@ -1,3 +1,3 @@
-from .cli.main import main
+from .cli.launch import main
 
-main(prog_name="pipeflow")
+main()

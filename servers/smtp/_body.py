@@ -4,8 +4,7 @@ import os
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from itertools import chain, islice
+from collections.abc import Callable, Iterable, Iterator
 
 BLOCK = 1 << 20
 """The most of one message that is kept in memory, and the unit in which the rest is read."""
@@ -62,19 +61,17 @@ class ScratchBody(LargeBody):
         return self._fd
 
 
-class SplicedBody(LargeBody):
-    """Another body, with `start` in place of its first block."""
+class DerivedBody(LargeBody):
+    """A body that is made from another each time it is read. `pieces` may be of any size."""
 
-    def __init__(
-        self, start: bytes, original: Callable[[], Iterator[bytes]], size: int, ascii: bool
-    ) -> None:
-        self._start, self._original = start, original
+    def __init__(self, pieces: Callable[[], Iterable[bytes]], size: int, ascii: bool) -> None:
+        self._pieces = pieces
         self.size, self.ascii = size, ascii
 
     def blocks(self) -> Iterator[bytes]:
         rest = b""
-        for block in chain([self._start], islice(self._original(), 1, None)):
-            rest += block
+        for piece in self._pieces():
+            rest += piece
             while len(rest) >= BLOCK:  # The spool takes only whole blocks, except for the last.
                 yield rest[:BLOCK]
                 rest = rest[BLOCK:]

@@ -10,7 +10,7 @@ import pipeflow as pf
 
 from ._message import Message
 from ._receiver.server import serve
-from ._relay.claims import Tally
+from ._relay.attempts import Tally
 from ._relay.relay import relay_pipeline
 from ._spool.spool import Spool
 

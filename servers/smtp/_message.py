@@ -31,10 +31,11 @@ class Message:
     logged in with, if any. `eight_bit` and `utf8` say whether the sender declared BODY=8BITMIME
     and SMTPUTF8. A body of over 1 MiB is `large`: it may be on disk, and is best read in a thread.
     `submitted_to` is our own host name if the client was trusted or logged in, and else None.
+    `trusted` is False for a stranger's mail, which is never signed.
     Raises ValueError if an address could not be sent in a command.
     """
 
-    __slots__ = ("_body", "size", "large", "submitted_to", *_ENVELOPE)
+    __slots__ = ("_body", "size", "large", "submitted_to", "trusted", *_ENVELOPE)
 
     def __init__(
         self,
@@ -73,6 +74,7 @@ class Message:
         eight_bit: bool,
         utf8: bool,
         submitted_to: str | None = None,
+        trusted: bool = False,
     ) -> "Message":
         self._body = body
         self.size = len(body) if isinstance(body, bytes) else body.size
@@ -85,6 +87,7 @@ class Message:
         self.eight_bit = eight_bit
         self.utf8 = utf8
         self.submitted_to = submitted_to
+        self.trusted = trusted or peer is None or user is not None
         return self
 
     @property
@@ -115,7 +118,7 @@ class Message:
     def replace(self, **changes: Any) -> "Message":
         """A copy with some of the constructor's arguments changed."""
         copy = Message(**{**self._fields(), "body": self._body, **changes})
-        copy.submitted_to = self.submitted_to
+        copy.submitted_to, copy.trusted = self.submitted_to, copy.trusted or self.trusted
         return copy
 
     def to_bytes(self) -> bytes:
@@ -177,12 +180,13 @@ def checked_message(body: bytes | LargeBody, *envelope: Any) -> Message:
 
 def with_body(message: Message, body: bytes | LargeBody) -> Message:
     """`message.replace(body=body)`, without checking the envelope again."""
-    return checked_message(body, *_envelope_of(message), message.submitted_to)
+    return checked_message(body, *_envelope_of(message), message.submitted_to, message.trusted)
 
 
 def pack_envelope(message: Message) -> bytes:
     """The spool's form of an envelope: a line for each field. No address holds a newline."""
     flags = ("8" if message.eight_bit else "") + ("U" if message.utf8 else "")
+    flags += "" if message.trusted else "S"
     user = "" if message.user is None else json.dumps(message.user)
     fields = (message.id, flags, message.peer or "", user, message.sender, *message.recipients)
     return "\n".join(fields).encode()
@@ -191,7 +195,8 @@ def pack_envelope(message: Message) -> bytes:
 def unpack_envelope(envelope: bytes, body: bytes | LargeBody) -> Message:
     id, flags, peer, user, sender, *to = envelope.decode().split("\n")
     name = json.loads(user) if user else None
-    return checked_message(body, sender, to, peer or None, name, id, "8" in flags, "U" in flags)
+    marks = "8" in flags, "U" in flags, None, "S" not in flags
+    return checked_message(body, sender, to, peer or None, name, id, *marks)
 
 
 def envelope_headers(message: Message) -> bytes:

@@ -3,16 +3,21 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 import pipeflow as pf
 
 from ._errors import causes
-from ._message import Message
-from ._relay.claims import Schedule
+from ._keys import SigningKey
+from ._relay.attempts import Schedule
+from ._relay.routes import Routes
 from ._relay.sending import client_context, read_password, send
+from .stages import dkim
+
+if TYPE_CHECKING:
+    from pipeflow.cli.serving import Settings
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -50,7 +55,25 @@ DURATION = Quantity("duration", {"s": 1, "m": 60, "h": 3600, "d": 86400}, "90, 1
 SIZE = Quantity("size", {"k": 1 << 10, "m": 1 << 20, "g": 1 << 30}, "50000, 512k or 64m")
 
 _WAITS = ("retry_after", "retry_max", "give_up", "keep_failed")
+_NEED_A_RELAY = (
+    *("routes", "dkim", "relay_pipeline", "tls", "user", "password_file", "ca_file", "helo"),
+    *("reply_timeout", *_WAITS),
+)
 _RELAY_OPTIONS = [
+    click.option(
+        "--routes", type=FILE, help="Send some mail by other next hops, as this TOML says."
+    ),
+    click.option(
+        "--dkim",
+        multiple=True,
+        metavar="DOMAIN:SELECTOR:KEYFILE",
+        help="Sign mail that is From this domain. Repeatable.",
+    ),
+    click.option(
+        "--relay-pipeline",
+        metavar="SPEC",
+        help="Run each message through this, or MODULE:NAME, on its way to a next hop.",
+    ),
     click.option(
         "--tls",
         type=click.Choice(["starttls", "implicit", "none"]),
@@ -79,24 +102,37 @@ def relay_options(command: Command) -> Command:
 def refuse_relay_options() -> None:
     """Ignored, --tls would leave its user believing that the server itself is encrypted."""
     context = click.get_current_context()
-    for name in ("tls", "user", "password_file", "ca_file", "helo", "reply_timeout", *_WAITS):
+    for name in _NEED_A_RELAY:
         if context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE:
             flag = name.replace("_", "-")
             raise click.UsageError(f"--{flag} is about the next hop, and so needs --relay")
 
 
-def relay_settings(to: str, options: dict[str, Any]) -> tuple[pf.Flow[Message, Message], Schedule]:
-    password_file, ca_file = options["password_file"], options["ca_file"]
+def relay_settings(to: str, settings: "Settings", options: dict[str, Any]) -> dict[str, Any]:
+    """The arguments, after the spool, that `relay` and `relay_pipeline` share."""
+    password_file, ca_file, file = options["password_file"], options["ca_file"], options["routes"]
+    common = {"helo": options["helo"], "timeout": options["reply_timeout"]}
     process = send(
         to,
         tls=options["tls"],
         user=options["user"],
         password=None if password_file is None else read_password(password_file),
         context=None if ca_file is None else client_context(ca_file),
-        helo=options["helo"],
-        timeout=options["reply_timeout"],
+        **common,
     )
-    return process, Schedule(*(options[name] for name in _WAITS))
+    before = settings.flow(options["relay_pipeline"]) if options["relay_pipeline"] else None
+    if options["dkim"]:
+        signing = dkim(*map(SigningKey.named, options["dkim"]))
+        before = signing if before is None else before | signing
+    return {
+        "to": process,
+        "processes": settings.processes,
+        "routes": None if file is None else Routes(file, **common),
+        "before": before,
+        "schedule": Schedule(*(options[name] for name in _WAITS)),
+        "hostname": options["helo"],
+        "access_log": options["access_log"],
+    }
 
 
 @contextmanager

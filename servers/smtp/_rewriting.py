@@ -5,8 +5,9 @@ import time
 from collections.abc import Container
 from email.utils import formatdate
 from functools import lru_cache
+from itertools import chain, islice
 
-from ._body import SplicedBody
+from ._body import DerivedBody
 from ._headers import FIELD, LINE_END, fields, headers_of, name_of
 from ._message import Message, with_body
 from ._protocol.grammar import ascii_address
@@ -25,6 +26,15 @@ def completed(message: Message) -> Message:
 
     That is a Date, a Message-ID, and the domain of an address such as `root`. This may block.
     """
+    message, domain = with_complete_header(message), message.submitted_to
+    names = message.sender, *message.recipients
+    if domain is None or all("@" in name or not name for name in names):
+        return message
+    sender, *to = (f"{name}@{domain}" if name and "@" not in name else name for name in names)
+    return message.replace(sender=sender, recipients=to)
+
+
+def with_complete_header(message: Message) -> Message:
     domain = message.submitted_to
     if domain is None:
         return message
@@ -33,7 +43,8 @@ def completed(message: Message) -> Message:
     parts, names, end = [], set(), 0
     for field in fields(start):
         names.add(name := name_of(field))
-        parts.append(_qualified(field, bare, domain) if name in _ADDRESS_FIELDS else field[0])
+        open_to_change = name in _ADDRESS_FIELDS and b"dkim-signature" not in names
+        parts.append(_qualified(field, bare, domain) if open_to_change else field[0])
         end = field.end()
     added = "" if b"date" in names else f"Date: {date_header(int(time.time()))}\r\n"
     if b"message-id" not in names:
@@ -43,14 +54,8 @@ def completed(message: Message) -> Message:
     if added and end < len(start) and not LINE_END.match(start, end):
         added += "\r\n"  # The text began with no blank line above it.
     if end < len(start) or not message.large:  # Otherwise the header goes on past this block.
-        message = _with_start(message, start, b"".join([*parts, added.encode(), start[end:]]))
-    if not bare - {b""}:
-        return message
-    sender, *to = (
-        f"{name}@{domain}" if name and "@" not in name else name
-        for name in (message.sender, *message.recipients)
-    )
-    return message.replace(sender=sender, recipients=to)
+        message = with_start(message, start, b"".join([*parts, added.encode(), start[end:]]))
+    return message
 
 
 def with_ascii_domains(message: Message, start: bytes) -> tuple[Message, bytes]:
@@ -67,7 +72,7 @@ def with_ascii_domains(message: Message, start: bytes) -> tuple[Message, bytes]:
     if len(head) > MAX_RESPELLED:
         return message, start
     new = FIELD.sub(convert, head) + start[len(head) :]
-    return _with_start(message, start, new), new
+    return with_start(message, start, new), new
 
 
 @lru_cache(maxsize=1)
@@ -77,22 +82,26 @@ def date_header(second: int) -> str:
 
 def _qualified(field: re.Match[bytes], in_envelope: Container[bytes], domain: str) -> bytes:
     value = field[2]
-    if b"@" in value and not in_envelope:
+    if b"@" in value and b"," not in value:
         return field[0]
     parts, position = [field[0][: -len(value) or None]], 0
     blanked = _QUOTE_OR_COMMENT.sub(lambda found: b" " * len(found[0]), value)
+    only_words = b"@" not in blanked and b"<" not in blanked
     for name in _BARE_NAME.finditer(blanked):
-        # Beside a whole address, a lone word may be half of a name, as in `Lee, Ann <ann@x>`.
-        if b"@" not in value or name[1] in in_envelope:
+        # Beside a whole address, a lone word may be half of a name, as in `Lee, Ann <ann>`.
+        if only_words or blanked.startswith(b">", name.end()) or name[1] in in_envelope:
             parts += [value[position : name.end(1)], b"@", domain.encode()]
             position = name.end(1)
     return b"".join([*parts, value[position:]])
 
 
-def _with_start(message: Message, old: bytes, new: bytes) -> Message:
+def with_start(message: Message, old: bytes, new: bytes) -> Message:
+    """`message` with `new` in place of its first block, which is `old`."""
     if new == old:
         return message
     if not message.large:
         return with_body(message, new)
     size, ascii = message.size + len(new) - len(old), message.ascii and new.isascii()
-    return with_body(message, SplicedBody(new, message.blocks, size, ascii))
+    return with_body(
+        message, DerivedBody(lambda: chain([new], islice(message.blocks(), 1, None)), size, ascii)
+    )

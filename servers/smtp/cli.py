@@ -1,6 +1,5 @@
-"""`pipeflow serve smtp`, `pipeflow relay` and `pipeflow spool`."""
+"""`pipeflow serve smtp`, and the commands `relay`, `spool`, `sendmail`, `dkim` and `password`."""
 
-import hmac
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -14,7 +13,7 @@ from pipeflow.cli.serving import Settings, run_server, server_options
 from pipeflow.extend import Logger
 
 from . import stages
-from ._disk import read_lines
+from ._keys import SigningKey, split_name
 from ._options import (
     DURATION,
     FILE,
@@ -25,15 +24,18 @@ from ._options import (
     relay_options,
     relay_settings,
 )
-from ._protocol.policy import MAX_RECIPIENTS
+from ._patterns import domain_of
+from ._protocol.policy import MAX_RECIPIENTS, Policy
+from ._receiver.directory import Aliases, KnownRecipients
+from ._receiver.passwords import Accounts, hash_password
 from ._receiver.server import MAX_CONNECTIONS, PORT, serve
-from ._receiver.session import LoginHook
 from ._receiver.sinks import open_maildir, open_mbox, open_spool
-from ._relay import relay as _relay
+from ._relay.relay import Relay, relay_pipeline
+from ._relay.relay import relay as start_relay
 from ._spool.cli import spool
 from ._spool.spool import Spool
 
-__all__ = ["command", "relay", "spool"]
+__all__ = ["command", "dkim", "password", "relay", "sendmail", "spool"]
 
 log = Logger("pipeflow.smtp")
 
@@ -49,7 +51,11 @@ _SINKS = {
 @click.option("--spool", type=PATH, help="Keep mail in this spool, for a relay.")
 @click.option("--maildir", type=PATH, metavar="DIR", help="Deliver here.  [default: ./mail]")
 @click.option("--mbox", type=PATH, metavar="FILE", help="Append to this mbox.")
-@click.option("--pipeline", metavar="SPEC", help="Run each message through this, or MODULE:NAME.")
+@click.option(
+    "--pipeline",
+    metavar="SPEC",
+    help="Run each message through this, or MODULE:NAME; then store it, if you say where.",
+)
 @click.option("--relay", "to", metavar="HOST:PORT", help="Also relay the spool to this next hop.")
 @click.option("--domain", multiple=True, help="Let anyone send to this domain. Repeatable.")
 @click.option(
@@ -60,7 +66,9 @@ _SINKS = {
 )
 @click.option("--hostname", help="Our name in greetings and Received headers.")
 @click.option("--implicit-tls", is_flag=True, help="Speak only TLS, rather than offer STARTTLS.")
-@click.option("--auth-file", type=FILE, help="Lines of user:password, for clients to log in.")
+@click.option("--auth-file", type=FILE, help="Who may log in: see `pipeflow password`.")
+@click.option("--aliases", type=FILE, help="Lines of name: address, as in /etc/aliases.")
+@click.option("--recipients", type=FILE, help="The only addresses that there are at a --domain.")
 @click.option("--max-size", type=SIZE, default="64m", help="The largest message.")
 @click.option("--max-recipients", type=click.IntRange(1), default=MAX_RECIPIENTS)
 @click.option("--timeout", type=DURATION, default="5m", help="Drop a client that is this silent.")
@@ -75,28 +83,34 @@ def command(settings: Settings, to: str | None, **options: Any) -> None:
     With --relay, --processes is the number of connections to the next hop.
     """
     with one_line_errors():
-        alongside = None
+        alongside = routes = None
         if to is None:
             refuse_relay_options()
         elif options["spool"] is None:
             raise click.UsageError("--relay needs --spool, to keep mail until it is delivered")
         else:
             options["helo"] = options["helo"] or options["hostname"]
-            process, schedule = relay_settings(to, options)
-            alongside = _relay.relay_pipeline(
-                options["spool"],
-                process,
-                settings.processes,
-                schedule=schedule,
-                hostname=options["helo"],
-                access_log=options["access_log"],
-            )
-        authenticate = _accounts(options["auth_file"]) if options["auth_file"] else None
+            relaying = relay_settings(to, settings, options)
+            alongside, routes = relay_pipeline(options["spool"], **relaying), relaying["routes"]
+        policy = Policy(options["hostname"], options["domain"])
+        accounts = options["auth_file"] and Accounts(options["auth_file"])
+        aliases = options["aliases"] and Aliases(
+            options["aliases"], [policy.hostname, *policy.domains]
+        )
+        known = options["recipients"] and KnownRecipients(options["recipients"])
+        if known and not policy.domains:
+            raise click.UsageError("--recipients lists those at a --domain, so give at least one")
+
+        def is_known(to: str) -> bool:
+            return domain_of(to) not in policy.domains or to in known or to in (aliases or ())
+
         flow, scratch = _sink(settings, options)
         server = serve(
             flow,
             listen=settings.listen,
-            authenticate=authenticate,
+            recipient=is_known if known else None,
+            authenticate=accounts.authenticate if accounts else None,
+            aliases=aliases,
             domains=options["domain"],
             trust=options["trust"] or None,
             hostname=options["hostname"],
@@ -112,7 +126,8 @@ def command(settings: Settings, to: str | None, **options: Any) -> None:
             access_log=options["access_log"],
             alongside=alongside,
         )
-        run_server(settings, server)
+        files = routes, accounts, aliases, known
+        run_server(settings, server, [file.reload for file in files if file])
 
 
 # Each connection may have a megabyte of text in memory, so the shared default is too high.
@@ -121,32 +136,18 @@ next(p for p in command.params if p.name == "max_connections").default = MAX_CON
 
 def _sink(settings: Settings, options: dict[str, Any]) -> tuple[pf.Flow[Any, Any], Path | None]:
     """The flow that takes the mail, and a directory on the same disk for large messages."""
-    given = [name for name in (*_SINKS, "pipeline") if options[name] is not None]
+    given = [name for name in _SINKS if options[name] is not None]
     if len(given) > 1:
         raise click.UsageError(f"give only one of --{given[0]} and --{given[1]}")
-    if given == ["pipeline"]:
-        return settings.flow(options["pipeline"]), None
+    own = None if options["pipeline"] is None else settings.flow(options["pipeline"])
+    if own is not None and not given:
+        return own, None
     name = given[0] if given else "maildir"
     path = Path(options[name] or "mail").absolute()
     stage, opener = _SINKS[name]
     with opener(path):  # Fail now, rather than refuse every message.
-        return stage(path), {"spool": path, "maildir": path / "tmp"}.get(name)
-
-
-def _accounts(file: str) -> LoginHook:
-    passwords: dict[str, bytes] = {}
-    for number, line in enumerate(read_lines(file), 1):
-        user, _, password = line.partition(":")
-        if line.strip() and not line.startswith("#"):
-            if not (user and password):
-                raise ValueError(f"line {number} of {file} is not user:password")
-            passwords[user] = password.encode()
-
-    def authenticate(user: str, password: str) -> bool:
-        matches = hmac.compare_digest(password.encode(), passwords.get(user, b""))
-        return matches and user in passwords
-
-    return authenticate
+        flow = stage(path) if own is None else own | stage(path)
+        return flow, {"spool": path, "maildir": path / "tmp"}.get(name)
 
 
 @click.command()
@@ -161,30 +162,64 @@ def relay(settings: Settings, path: str, to: str, once: bool, **options: Any) ->
 
     With --once, the exit status is 75 if the next hop could not be reached.
     """
-    started: list[_relay.Relay] = []
+    started: list[Relay] = []
 
     @asynccontextmanager
-    async def relaying() -> AsyncIterator[_relay.Relay]:
-        async with _relay.relay(
-            path,
-            process,
-            processes=settings.processes,
-            once=once,
-            schedule=schedule,
-            hostname=options["helo"],
-            access_log=options["access_log"],
-        ) as running:
+    async def relaying() -> AsyncIterator[Relay]:
+        async with start_relay(path, once=once, **arguments) as running:
             started.append(running)
             yield running
 
     with one_line_errors():
-        process, schedule = relay_settings(to, options)
+        arguments = relay_settings(to, settings, options)
         # A mistyped path would otherwise look like a spool with nothing to send.
         Spool(path, create=not once).close()
-        run_server(settings, relaying())
+        run_server(settings, relaying(), [routes.reload] if (routes := arguments["routes"]) else [])
     for tally in (running.tally for running in started):
         log.info(
             "relay ended", delivered=tally.delivered, deferred=tally.deferred, failed=tally.failed
         )
         if once and tally.unreachable is not None:
             sys.exit(TRY_AGAIN_LATER)
+
+
+@click.command(add_help_option=False, context_settings={"ignore_unknown_options": True})
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def sendmail(arguments: tuple[str, ...]) -> None:
+    """Hand a message to a running receiver, as /usr/sbin/sendmail does."""
+    from .sendmail import main
+
+    sys.exit(main(arguments))
+
+
+@click.command()
+@click.argument("key", metavar="DOMAIN:SELECTOR:KEYFILE")
+@click.option("--ed25519", is_flag=True, help="Make an Ed25519 key.  [default: RSA, 2048 bits]")
+def dkim(key: str, ed25519: bool) -> None:
+    """Make a key for --dkim, unless KEYFILE exists, and print its DNS record."""
+    with one_line_errors():
+        domain, selector, file = split_name(key)
+        if Path(file).exists():
+            loaded = SigningKey(domain, selector, file)
+            click.echo(f"{file} exists, and is left as it is. This is its record:", err=True)
+        else:
+            loaded = SigningKey.create(domain, selector, file, ed25519=ed25519)
+    name, text = loaded.record
+    pieces = (f'"{text[at : at + 255]}"' for at in range(0, len(text), 255))  # RFC 1035 §3.3
+    click.echo(f"{name}. IN TXT {' '.join(pieces)}")
+
+
+@click.command()
+@click.argument("user")
+def password(user: str) -> None:
+    """Print USER's line for --auth-file, with a hash of the password that you type or pipe in."""
+    if ":" in user or not user.isprintable() or user[:1] in ("", "#"):
+        raise click.UsageError("a user's name has no colon, and does not begin with #")
+    if sys.stdin.isatty():
+        secret = click.prompt("Password", hide_input=True, confirmation_prompt=True, err=True)
+    else:
+        secret = sys.stdin.readline().removeprefix("\ufeff").rstrip("\r\n")
+    if not secret:
+        raise click.UsageError("the password is empty")
+    with one_line_errors():
+        click.echo(f"{user}:{hash_password(secret)}")

@@ -4,14 +4,17 @@ import os
 from pathlib import Path
 from typing import Any, Literal, Never
 
-from pipeflow.extend import Delay, Work, builtin
+from pipeflow.extend import Delay, Map, Work, builtin
 
+from ._dkim import Signer
+from ._finishing import changing
+from ._keys import SigningKey
 from ._message import Message
 from ._receiver.sinks import open_maildir, open_mbox, open_spool, store
 from ._relay.hop import TIMEOUT, Hop
 from ._relay.sending import Sender, client_context, read_password
 
-__all__ = ["maildir", "mbox", "smtp", "spool"]
+__all__ = ["dkim", "maildir", "mbox", "smtp", "spool"]
 
 _SINK: Any = {"delay": Delay.MAYBE_ANY, "outputs": 0, "effects": True}
 
@@ -42,6 +45,22 @@ def smtp(
     context = None if ca_file is None else client_context(ca_file)
     hop = Hop.of(to, None if tls == "auto" else tls, user, password, context, helo, timeout)
     return lambda io: Sender(io, hop).run()
+
+
+@builtin("DKIM", stateless=True)
+def dkim(*keys: str | SigningKey) -> Map[Message, Message]:
+    """Sign each mail message, with the keys for the domain of its From header or the nearest above.
+
+    First it makes every change that a spool or a relay would make later. Mail from a client that
+    was neither trusted nor logged in passes unsigned, as does mail for which there is no key.
+
+    Syntax:
+        DKIM domain:selector:keyfile...
+    """
+    if not keys:
+        raise ValueError("give a key, as DOMAIN:SELECTOR:KEYFILE")
+    loaded = [key if isinstance(key, SigningKey) else SigningKey.named(key) for key in keys]
+    return changing(Signer(loaded).sign)
 
 
 @builtin("SPOOL", **_SINK)

@@ -267,6 +267,21 @@ def test_the_relay_reports_its_processes_and_its_spool(serving, tmp_path):
             assert admin.get("/healthz") == (200, "ok\n")
 
 
+def test_each_route_of_a_relay_is_counted(serving, tmp_path):
+    names = "yes@y.test", "later@y.test", "no@y.test", "a@down.test"
+    fill(spool := tmp_path / "spool", *(mail(sender="", to=name) for name in names))
+    replies = {"RCPT TO:<later@y.test>": "450 busy", "RCPT TO:<no@y.test>": "550 unknown"}
+    with next_hop(replies.get) as hop, next_hop(lambda command: "421 closed") as down:
+        routes = tmp_path / "routes"
+        routes.write_text(f'[[route]]\nname = "weak"\ndomains = "down.test"\nto = "{down.to}"')
+        expected = {
+            f"mail_{what}_total default": 1 for what in ("delivered", "deferred", "bounced")
+        }
+        expected |= {"mail_route_up default": 1, "mail_route_up weak": 0}
+        with serving("relay", "--spool", spool, "--to", hop.to, "--routes", routes) as admin:
+            wait_until(lambda: expected.items() <= admin.metrics().items())
+
+
 def test_a_relay_that_finishes_by_itself_takes_its_admin_port_with_it(serving, tmp_path):
     fill(spool := tmp_path / "spool", mail())
     with next_hop() as hop:

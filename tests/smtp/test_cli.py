@@ -1,10 +1,14 @@
 """The three commands, as an operator uses them."""
 
+import base64
 import json
 import mailbox
+import signal
 import smtplib
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from email.message import EmailMessage
+from email.policy import SMTP
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
@@ -32,7 +36,7 @@ def send(port, *bodies, to="b@y.test"):
             client.sendmail("a@x.test", [to], body)
 
 
-@pytest.mark.parametrize("body", [AWKWARD, AWKWARD * 600], ids=["small", "large"])
+@pytest.mark.parametrize("body", [AWKWARD, AWKWARD * 3000], ids=["small", "large"])
 def test_add_list_show_and_delete(spool, body):
     id = spool("add", "--from", "<>", "--to", "b@y.test", input=body).stdout.strip()
     (listed,) = json.loads(spool("list", "--json").stdout)
@@ -176,10 +180,13 @@ def test_the_gateway_in_the_manual_acknowledges_only_what_the_webhook_took(tmp_p
     class Webhook(BaseHTTPRequestHandler):
         def do_POST(self):
             posts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response([503, 204, 413][len(posts) - 1])
+            self.send_response({1: 503, 3: 413}.get(len(posts), 204))
             self.end_headers()
 
     posts, letter = [], b"Subject: hi\r\n\r\nhello\r\n"
+    attached = EmailMessage()
+    attached.set_content("é", cte="quoted-printable")
+    attached.add_attachment(b"\0\xff", "application", "octet-stream", filename="a.bin")
     manual = (Path(__file__).parents[2] / "docs" / "mail.md").read_text()
     (tmp_path / "gateway.py").write_text(manual.split("# gateway.py\n")[1].split("```")[0])
     with HTTPServer(("127.0.0.1", 0), Webhook) as web:
@@ -189,10 +196,56 @@ def test_the_gateway_in_the_manual_acknowledges_only_what_the_webhook_took(tmp_p
             with pytest.raises(smtplib.SMTPDataError, match="451"):
                 send(server.port, letter)
             send(server.port, letter)
-            for charset in (b"unknown-8bit", b"idna", b"hex"):
-                with pytest.raises(smtplib.SMTPDataError, match="554"):
-                    send(server.port, b"Content-Type: text/plain; charset=%b\r\n\r\n\xe9" % charset)
             with pytest.raises(smtplib.SMTPDataError, match="554"):
                 send(server.port, letter)
+            for charset in (b"", b"; charset=us-ascii", b"; charset=idna", b"; charset=hex"):
+                send(server.port, b"Content-Type: text/html%b\r\n\r\n<p>caf\xc3\xa9\r\n" % charset)
+                assert posts[-1]["parts"][0]["text"] == "<p>café\r\n"
+            send(server.port, b"Subject: \xff\r\n" + attached.as_bytes(policy=SMTP))
         web.shutdown()
-    assert posts == [{"from": "a@x.test", "subject": "hi", "text": "hello\r\n"}] * 3
+    assert (posts[1]["from"], posts[1]["to"], posts[1]["subject"]) == (
+        "a@x.test",
+        ["b@y.test"],
+        "hi",
+    )
+    assert text_of(base64.b64decode(posts[1]["raw"])) == letter
+    text, file = posts[-1]["parts"]
+    assert (text["text"], file["name"], file["base64"]) == ("é\r\n", "a.bin", "AP8=")
+
+
+def test_sighup_rereads_the_files_and_keeps_one_that_has_a_mistake(tmp_path):
+    def route(text):
+        (tmp_path / "routes").write_text(f'[[route]]\ndomains = "z.test"\n{text}\n')
+
+    (tmp_path / "aliases").write_text("root: a@y.test\n")
+    options = ["--spool", "s", "--routes", "routes", "--aliases", "aliases"]
+    with next_hop() as own, next_hop() as other:
+        route(f'to = "{own.to}"')
+        with served("serve", "smtp", "--relay", own.to, *options, cwd=tmp_path) as server:
+            route(f'to = "{other.to}"')
+            (tmp_path / "aliases").write_text("root: a@z.test\n")
+            server.process.send_signal(signal.SIGHUP)
+            server.wait_for("settings reloaded")
+            route("to = 25")
+            server.process.send_signal(signal.SIGHUP)
+            assert "line 3 of" in server.wait_for("the old settings stay")["reason"]
+            send(server.port, b"hi\r\n", to="root")
+            wait_until(lambda: other.received)
+            assert server.stop() == 0
+    assert (other.received[0][1], own.received) == (["a@z.test"], [])
+
+
+def test_a_users_pipelines_come_before_the_spool_and_before_the_next_hop(tmp_path):
+    (tmp_path / "marks.py").write_text(
+        "import pipeflow as pf\n"
+        "early = pf.map(lambda mail: mail.replace(body=b'X-Early: 1\\r\\n' + mail.body))\n"
+        "late = pf.map(lambda mail: mail.replace(body=b'X-Late: 1\\r\\n' + mail.body))\n"
+    )
+    options = ["--spool", "s", "--pipeline", "marks:early", "--relay-pipeline", "marks:late"]
+    with (
+        next_hop() as hop,
+        served("serve", "smtp", "--relay", hop.to, *options, cwd=tmp_path) as server,
+    ):
+        send(server.port, b"Subject: hi\r\n\r\n")
+        wait_until(lambda: hop.received)
+    assert hop.bodies[0].startswith(b"X-Late: 1\r\nX-Early: 1\r\nReceived: ")

@@ -9,6 +9,7 @@ from support.smtp import mail
 
 from pipeflow.servers.smtp import Message
 from pipeflow.servers.smtp._errors import Reject
+from pipeflow.servers.smtp._lines import LineWriter, as_lines
 from pipeflow.servers.smtp._protocol import client
 from pipeflow.servers.smtp._protocol.client import Delivery, ProtocolError, Reply, ReplyReader
 from pipeflow.servers.smtp._protocol.framing import DataReader, DataWriter
@@ -198,6 +199,29 @@ def test_text_is_sent_as_the_line_by_line_rule_says(text, points):
     clean = re.sub(rb"\r{1,3}\n", b"\n", text).replace(b"\r", b"\r\n")
     lines = [b"." * line.startswith(b".") + line for line in clean.splitlines()]
     assert wire == b"".join(line + b"\r\n" for line in [*lines, b"."])
+
+
+RUNS = st.sampled_from([b"x" * 499, b"y" * 997, "é".encode() * 250, b"z", b" ", b",", b"\r\n"])
+
+
+@given(
+    st.lists(RUNS, max_size=12), st.lists(RUNS, max_size=12), st.lists(st.integers(0), max_size=6)
+)
+def test_long_lines_are_broken_and_nothing_else_changes(head, body, points):
+    text = b"Subject: %b\r\n\r\n%b\r\n" % (b"".join(head).replace(b"\r\n", b""), b"".join(body))
+    writer = LineWriter()
+    lines = b"".join(map(writer.feed, cut(text, points))) + writer.end()
+    assert lines == as_lines(text) == as_lines(lines)
+    assert max(len(line.decode().encode()) for line in lines.split(b"\r\n")) <= 998
+    assert re.sub(rb"\s", b"", lines) == re.sub(rb"\s", b"", text)
+    assert (lines == text) == (max(map(len, text.split(b"\r\n"))) <= 998)
+    if b"\r\n " not in text:
+        assert lines.partition(b"\r\n\r\n")[2].replace(b"\r\n ", b"") == b"".join(body) + b"\r\n"
+
+
+def test_a_long_field_is_folded_between_its_words():
+    field = b"To: " + b", ".join(b"someone-%d@y.test" % n for n in range(200))
+    assert as_lines(field).replace(b"\r\n", b"") == field
 
 
 @given(TEXTS, CUTS)

@@ -4,7 +4,9 @@ import re
 import resource
 import smtplib
 import subprocess
-from contextlib import contextmanager
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 from support.processes import served, wait_until
@@ -12,8 +14,9 @@ from support.smtp import STAMPS, entries, fill, mail, next_hop, pipeflow, text_o
 from support.smtp_faults import survive_kills
 
 
-def test_no_acknowledged_message_is_lost_to_a_kill(tmp_path):
-    acknowledged, arrived = survive_kills(tmp_path / "spool", kills=4, seed=1)
+@pytest.mark.parametrize("routed", [False, True], ids=["one hop", "routes"])
+def test_no_acknowledged_message_is_lost_to_a_kill(tmp_path, routed):
+    acknowledged, arrived = survive_kills(tmp_path / "spool", kills=4, seed=1, routed=routed)
     assert acknowledged
     assert acknowledged <= set(arrived)
 
@@ -61,19 +64,71 @@ def test_a_full_disk_gives_452_and_the_relay_can_still_empty_it(tmp_path):
 
 
 def test_a_relay_that_cannot_record_a_delivery_sends_nothing_twice(tmp_path):
-    def fill_the_disk(command):
-        if command == "." and not filler.exists() and not hop.received:
-            with pytest.raises(OSError, match="No space"):
-                filler.write_bytes(bytes(7_000_000))
+    def limit_files(size):
+        resource.prlimit(relay.process.pid, resource.RLIMIT_FSIZE, (size, -1))
 
-    with small_disk(tmp_path / "disk") as disk, next_hop(fill_the_disk) as hop:
-        filler, spool = disk / "filler", disk / "spool"
-        bodies = [body.body for body in fill(spool, *(mail(b"%d\r\n" % n) for n in range(40)))]
-        with served("relay", "--spool", spool, "--to", hop.to, "--processes", 1) as relay:
-            relay.wait_for("cannot update the spool")
-            filler.unlink()
-            wait_until(lambda: not entries(spool))
+    def script(command):
+        if command == "." and not hop.received:
+            started.wait(10)
+            limit_files(100)
+
+    started = threading.Event()
+    bodies = [body.body for body in fill(tmp_path, *(mail(b"%d\r\n" % n) for n in range(40)))]
+    with (
+        next_hop(script) as hop,
+        served("relay", "--spool", tmp_path, "--to", hop.to, "--processes", 1) as relay,
+    ):
+        started.set()
+        relay.wait_for("cannot update the spool")
+        limit_files(-1)
+        wait_until(lambda: not entries(tmp_path))
     assert sorted(hop.bodies) == sorted(bodies)
+
+
+@contextmanager
+def kept_full(disk):
+    """Another program, which takes any space as soon as it is free."""
+
+    def write():
+        with suppress(OSError):
+            while True:
+                file.write(bytes(4096))
+
+    def go_on():
+        while not done.wait(0.02):
+            write()
+
+    done = threading.Event()
+    with open(disk / "filler", "wb", buffering=0) as file, ThreadPoolExecutor(1) as thread:
+        write()
+        thread.submit(go_on)
+        try:
+            yield
+        finally:
+            done.set()
+
+
+@pytest.mark.parametrize("running", [True, False], ids=["running", "started afterwards"])
+def test_a_relay_empties_the_spool_on_a_disk_that_another_program_has_filled(tmp_path, running):
+    messages = [mail(b"%d\r\n" % n + b"text\r\n" * 500) for n in range(200)]
+    back = threading.Event()
+    with (
+        small_disk(tmp_path / "disk") as disk,
+        next_hop(lambda said: said == "CONNECT" and not back.is_set() and "421 down") as hop,
+        ExitStack() as stack,
+    ):
+        first, *rest = fill(spool := disk / "spool", *messages)
+        relay = served("relay", "--spool", spool, "--to", hop.to, "--retry-after", 0.1)
+        if running:
+            stack.enter_context(relay).wait_for("the next hop is unreachable")
+        stack.enter_context(kept_full(disk))
+        deleted = pipeflow("spool", "--spool", spool, "delete", first.id)
+        assert deleted.returncode == 0, deleted.stderr
+        if not running:
+            stack.enter_context(relay)
+        back.set()
+        wait_until(lambda: len(hop.received) >= 199 and not entries(spool))
+    assert sorted(hop.bodies) == sorted(message.body for message in rest)
 
 
 @pytest.mark.parametrize("sink", ["spool", "maildir", "mbox"])

@@ -11,8 +11,9 @@ from support.smtp import text_of
 
 from pipeflow.servers.smtp import Message, Reject
 from pipeflow.servers.smtp._protocol.draft import Draft
+from pipeflow.servers.smtp._protocol.events import Login, Signal
 from pipeflow.servers.smtp._protocol.policy import Policy
-from pipeflow.servers.smtp._protocol.server import Login, ServerProtocol, Signal, bad_login
+from pipeflow.servers.smtp._protocol.server import ServerProtocol, bad_login
 
 STRANGER = "192.0.2.7"
 ENVELOPE = b"MAIL FROM:<a@x.test>\r\nRCPT TO:<b@y.test>\r\n"
@@ -154,7 +155,7 @@ def test_postmaster_is_accepted_without_asking_the_hook():
     session.receive(b"HELO c\r\nMAIL FROM:<>\r\nRCPT TO:<PostMaster@y.test>\r\n")
     assert session.take_output().endswith(b"Recipient OK\r\n")
     session.receive(b"RCPT TO:<b@y.test>\r\n")
-    assert session.event == ("b@y.test",)
+    assert session.event == "b@y.test"
 
 
 def test_mail_needs_a_greeting_first():

@@ -23,7 +23,7 @@ from support.sockets import client_tls, server_tls, until
 
 import pipeflow as pf
 from pipeflow.servers import smtp
-from pipeflow.servers.smtp._relay import spooled as _spooled
+from pipeflow.servers.smtp._relay import recorder
 
 pytestmark = pytest.mark.usefixtures("both_modes")
 
@@ -44,7 +44,7 @@ def by_recipient(command):
 
 @pytest.mark.parametrize("offers", [("PIPELINING", "8BITMIME"), ()])
 async def test_bodies_arrive_byte_for_byte_over_one_kept_connection(tmp_path, offers):
-    bodies = [AWKWARD, b"", AWKWARD * 500, b"last\r\n"]
+    bodies = [AWKWARD, b"", AWKWARD * 2000, b"last\r\n"]
     fill(tmp_path, *map(mail, bodies))
     with next_hop(offers=offers) as hop:
         tally = await drain(tmp_path, hop.to)
@@ -58,6 +58,13 @@ async def test_loose_line_ends_are_made_fit_for_the_wire(tmp_path):
     with next_hop() as hop:
         await drain(tmp_path, hop.to)
     assert hop.bodies == [b"a\r\n.\r\nb\r\n.\r\nno end\r\n"]
+
+
+async def test_a_line_that_is_too_long_goes_as_several(tmp_path):
+    fill(tmp_path, mail(b"\r\n" + b"x" * 1500))
+    with next_hop() as hop:
+        await drain(tmp_path, hop.to)
+    assert hop.bodies == [b"\r\n" + b"x" * 998 + b"\r\n " + b"x" * 502 + b"\r\n"]
 
 
 async def test_each_recipient_is_recorded_and_a_restart_resends_to_none_who_got_it(tmp_path):
@@ -231,7 +238,7 @@ async def test_a_bounce_gets_through_the_7_bit_next_hop_that_caused_it(tmp_path)
 
 
 async def test_once_ends_without_waiting_to_look_for_more(tmp_path, monkeypatch):
-    monkeypatch.setattr(_spooled, "POLL", 3600)
+    monkeypatch.setattr(recorder, "POLL", 3600)
     fill(tmp_path, mail(), mail(to="no@y.test"))
     with next_hop(by_recipient) as hop, anyio.fail_after(20):
         await drain(tmp_path, hop.to)
@@ -303,7 +310,7 @@ async def test_a_slow_message_holds_up_only_its_own_process(tmp_path):
     fill(tmp_path, mail(to="slow@y.test"), *numbered(30))
     done = threading.Event()
     with next_hop(lambda command: "slow" in command and done.wait(10) and None) as hop:
-        async with smtp.relay(tmp_path, hop.to, processes=2) as relay:
+        async with smtp.relay(tmp_path, hop.to, processes=4) as relay:
             await until(lambda: relay.tally.delivered == 30)
             done.set()
     assert (len(hop.received), entries(tmp_path)) == (31, [])

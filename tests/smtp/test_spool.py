@@ -13,11 +13,11 @@ from types import SimpleNamespace
 import pytest
 from structlog.testing import capture_logs
 from support.smtp import mail
+from support.smtp_claims import attempt, exchange, relay
 
 from pipeflow.servers.smtp import Spool, _disk
 from pipeflow.servers.smtp._errors import Outcome, Reject, SpoolError, Undelivered, Unreachable
-from pipeflow.servers.smtp._relay.claims import Schedule, SpoolClaims, Tally
-from pipeflow.servers.smtp._spool.database import _SCHEMA, BLOCK_BITS
+from pipeflow.servers.smtp._spool.format import SCHEMA
 from pipeflow.servers.smtp._spool.salvage import salvage
 
 
@@ -25,19 +25,6 @@ from pipeflow.servers.smtp._spool.salvage import salvage
 def spool(tmp_path):
     with Spool(tmp_path / "spool") as spool:
         yield spool
-
-
-def relay(spool, **schedule):
-    return closing(SpoolClaims(spool, Schedule(**schedule), "mx.test", Tally()))
-
-
-def attempt(claims, error):
-    """ClaimedMessage what is due, and report the same end for all of it."""
-    held = claims.exchange([], 1000)
-    for claim in held:
-        claim.error = error
-    claims.exchange(held, 0)
-    return [claim.message for claim in held]
 
 
 def numbered(count, size=3000):
@@ -54,7 +41,7 @@ def test_a_message_comes_back_as_it_went_in(spool, size):
     spool.add(message)
     assert spool.get(message.id)[1] == message
     with relay(spool) as claims:
-        assert [claim.message for claim in claims.exchange([], 5)] == [message]
+        assert [claim.message for claim in exchange(claims, [], 5)] == [message]
 
 
 def test_only_the_owner_can_read_a_spool(tmp_path):
@@ -72,8 +59,8 @@ def test_only_the_owner_can_read_a_spool(tmp_path):
 def test_a_newer_format_is_refused_and_left_alone(tmp_path):
     Spool(tmp_path).close()
     with closing(sqlite3.connect(tmp_path / "spool.db")) as db:
-        db.execute("PRAGMA user_version = 2")
-    with pytest.raises(SpoolError, match=r"format 2.*upgrade"):
+        db.execute("PRAGMA user_version = 3")
+    with pytest.raises(SpoolError, match=r"format 3.*upgrade"):
         Spool(tmp_path)
     assert not list(tmp_path.glob("damaged-*"))
 
@@ -100,7 +87,7 @@ def test_a_spool_that_was_removed_takes_no_more_mail(spool):
 def test_two_relays_never_hold_the_same_message(spool):
     spool.add(*numbered(10))
     with Spool(spool.path) as other, relay(spool) as one, relay(other) as two:
-        first, second = one.exchange([], 6), two.exchange([], 6)
+        first, second = exchange(one, [], 6), exchange(two, [], 6)
         assert sorted(claim.key for claim in first + second) == list(range(1, 11))
     assert {entry.state for entry in spool.entries()} == {"queued"}
 
@@ -166,6 +153,16 @@ def test_a_bounce_is_a_delivery_status_report(spool, sender):
         assert status.get_content_type() == "message/global-delivery-status"
 
 
+@pytest.mark.parametrize("sender", ["a@x.test", "ä@x.test"])
+def test_a_bounce_has_no_long_line(spool, sender):
+    spool.add(mail(f"Subject: {'é' * 900}\r\nTo: b@y.test\r\n\r\n".encode(), sender=sender))
+    with relay(spool) as claims:
+        attempt(claims, Reject(550, "x" * 2000))
+        (report,) = attempt(claims, None)
+    assert max(map(len, report.body.split(b"\r\n"))) <= 998
+    assert "\r\nTo: b@y.test\r\n" in report.body.decode()
+
+
 def test_a_bounce_that_fails_is_recorded_and_never_bounced(spool):
     spool.add(mail(sender=""))
     with relay(spool) as claims:
@@ -190,7 +187,7 @@ def test_failed_mail_is_forgotten_in_the_end(spool):
         attempt(claims, Reject(550, "no"))
     assert spool.stats().failed == 1
     with relay(spool) as claims:
-        claims.exchange([], 1)
+        exchange(claims, [], 1)
     assert spool.stats() == (0, 0, 0)
 
 
@@ -198,11 +195,11 @@ def test_a_late_report_on_a_deleted_message_touches_nothing_else(spool):
     first, second = numbered(2)
     spool.add(first)
     with relay(spool) as claims:
-        (claim,) = claims.exchange([], 1)
+        (claim,) = exchange(claims, [], 1)
         assert spool.delete([first.id, "unknown"]) == {first.id}
         spool.add(second)
         for claim.error in (None, Reject(550, "no")):
-            claims.exchange([claim], 0)
+            exchange(claims, [claim], 0)
     assert [(entry.id, entry.state) for entry in spool.entries()] == [(second.id, "queued")]
 
 
@@ -265,12 +262,46 @@ def test_a_lost_header_or_root_costs_no_mail_and_brings_back_none_that_was_sent(
     messages = [*numbered(400), mail(os.urandom(2_500_000)), mail(b"")]
     with Spool(tmp_path) as spool, relay(spool) as claims:
         spool.add(*messages)
-        claims.exchange(claims.exchange([], 100), 0)
+        exchange(claims, exchange(claims, [], 100), 0)
     file = tmp_path / "spool.db"
     file.write_bytes(zeroed(file.read_bytes(), page))
     with capture_logs() as logs, Spool(tmp_path) as spool:
         assert [spool.get(entry.id)[1] for entry in spool.entries()] == messages[100:]
     assert logs[0]["messages_saved"] == 302
+
+
+@pytest.mark.parametrize("reserved", [12, 48, 255])
+@pytest.mark.parametrize(("count", "size"), [(5, 9000), (1500, 4070)])
+def test_mail_is_saved_whatever_sqlite_keeps_of_each_page(tmp_path, reserved, count, size):
+    file = tmp_path / "spool.db"
+    with closing(sqlite3.connect(file)) as db:
+        db.executescript(SCHEMA.partition("BEGIN")[0])
+    empty = bytearray(file.read_bytes())
+    empty[20], empty[105:107] = reserved, (4096 - reserved).to_bytes(2)
+    file.write_bytes(empty)
+    with closing(sqlite3.connect(file)) as db:
+        db.executescript(SCHEMA)
+    messages = numbered(count + 2, size)
+    with Spool(tmp_path) as spool:
+        spool.add(*messages)
+        spool.delete([messages[0].id, messages[-1].id])
+    assert file.read_bytes()[20] == reserved
+    file.write_bytes(zeroed(file.read_bytes(), 0))
+    with capture_logs(), Spool(tmp_path) as spool, relay(spool) as claims:
+        assert [claim.message for claim in exchange(claims, [], 2000)] == messages[1:-1]
+
+
+def test_salvage_keeps_holds_and_what_the_parts_of_a_message_have_done(tmp_path):
+    with Spool(tmp_path) as spool, relay(spool) as claims:
+        spool.add(mail(to=["a@slow.test", "b@y.test"]), mail(id="held"))
+        spool.hold(["held"])
+        assert exchange(claims, [], 1, slow={"slow.test"}) == []
+        exchange(claims, exchange(claims, [], 1), 0)
+    file = tmp_path / "spool.db"
+    file.write_bytes(zeroed(file.read_bytes(), 0))
+    with capture_logs(), Spool(tmp_path) as spool, relay(spool) as claims:
+        assert [message.recipients for message in attempt(claims, None)] == [("b@y.test",)]
+        assert [entry.state for entry in spool.entries()] == ["held"]
 
 
 def test_any_lost_page_costs_only_the_mail_that_was_on_it(tmp_path):
@@ -296,8 +327,8 @@ def test_salvage_takes_in_the_commits_of_a_process_that_was_killed(tmp_path):
         (tmp_path / "spool.db-wal").write_bytes(log[:-100] + b"?" * 100)
         (tmp_path / "spool.db").write_bytes(zeroed((spool.path / "spool.db").read_bytes(), 0))
     with closing(sqlite3.connect(":memory:")) as new:
-        new.executescript(_SCHEMA)
-        assert salvage(tmp_path / "spool.db", new, BLOCK_BITS) == 28
+        new.executescript(SCHEMA)
+        assert salvage(tmp_path / "spool.db", new) == 28
         assert new.execute("SELECT id FROM messages").fetchall() == [(m.id,) for m in waiting]
 
 

@@ -81,7 +81,7 @@ async def spooled(path, text, to="b@y.test", **options):
 
 @pytest.mark.parametrize("size", [10, (1 << 20) - 200, 3 << 20])
 async def test_trusted_mail_gets_what_it_lacks_when_it_is_spooled(tmp_path, size):
-    text = b"\r\n" + b"x" * size + b"\r\n"
+    text = b"\r\n" + b"xxxxxx\r\n" * (size // 8)
     message = await spooled(tmp_path, b"To: root\r\nSubject: cron\r\n" + text, "root")
     letter = message.parse()
     assert (message.recipients, letter["Message-ID"]) == (
@@ -137,6 +137,8 @@ def submitted(text, **envelope):
         ('"Cron, root" <root>', '"Cron, root" <root@mx.test>'),
         ("root,\r\n ann", "root@mx.test,\r\n ann@mx.test"),
         ("root, Lee, Ann <ann@x.test>", "root@mx.test, Lee, Ann <ann@x.test>"),
+        ("Lee, Ann <root>", "Lee, Ann <root@mx.test>"),
+        ("Lee, Ann <ann>, bo@x.test", "Lee, Ann <ann@mx.test>, bo@x.test"),
         ("undisclosed-recipients:;", None),
         ("Ann Lee", None),
         ("root@x.test (root)", None),

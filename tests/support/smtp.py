@@ -19,7 +19,7 @@ from .sockets import dial
 STAMPS = b"Date: Mon, 1 Jan 2024 00:00:00 +0000\r\nMessage-ID: <1@x.test>\r\n"
 """Mail that has these is spooled unchanged."""
 AWKWARD = STAMPS + (
-    b"Subject: awkward\r\n\r\n.\r\n..\r\n.x\r\nFrom me\r\n\xc3\xa9\xff\r\n" + b"y" * 5000 + b"\r\n"
+    b"Subject: awkward\r\n\r\n.\r\n..\r\n.x\r\nFrom me\r\n\xc3\xa9\xff\r\n" + b"y" * 998 + b"\r\n"
 )
 HANG_UP = "hang up"
 
@@ -157,7 +157,7 @@ class _Conversation(socketserver.BaseRequestHandler):
         hop, sender, to = self.server, None, []
         self.answer("CONNECT", "220 hop.test")
         while line := self.lines.readline():
-            command = line.decode().rstrip()
+            command = (line[:4].upper() + line[4:]).decode().rstrip()
             verb, address = command[:4], "".join(re.findall("<(.*?)>", command)[:1])
             if verb == "EHLO":
                 offers = "".join(f"250-{offer}\r\n" for offer in ("hop.test", *hop.offers))

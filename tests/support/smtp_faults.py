@@ -20,6 +20,10 @@ def body_of(number):
     return b"Subject: %d\r\n%b\r\n" % (number, STAMPS) + b".%060d\r\n" % number * lines
 
 
+def recipients_of(number):
+    return [["b@y.test"], ["c@z.test"], ["b@y.test", "c@z.test"]][number % 3]
+
+
 class Load:
     """Clients that follow the receiver from port to port, and note what it acknowledges."""
 
@@ -33,41 +37,46 @@ class Load:
                 with smtplib.SMTP("127.0.0.1", self.port, "me.test", timeout=30) as client:
                     while not self.done.is_set() and len(self.acknowledged) < MOST_MESSAGES:
                         number = next(self._numbers)
-                        client.sendmail("a@x.test", ["b@y.test"], body_of(number))
-                        self.acknowledged.append(number)
+                        client.sendmail("a@x.test", recipients_of(number), body_of(number))
+                        self.acknowledged += [(number, to) for to in recipients_of(number)]
             except OSError:
                 time.sleep(0.02)
 
 
-def survive_kills(spool, kills, seed):
-    """Returns the numbers acknowledged, and how often each number arrived intact."""
+def survive_kills(spool, kills, seed, routed):
+    """Returns each number and recipient acknowledged, and how often each arrived intact."""
     chance, load, arrived, mangled = random.Random(seed), Load(), Counter(), []
     stacks = {"receiver": ExitStack(), "relay": ExitStack()}
     running = {}
 
     def start(role):
-        command = (
-            ["serve", "smtp", "--port", port] if role == "receiver" else ["relay", "--to", hop.to]
-        )
+        command = ["serve", "smtp", "--port", port] if role == "receiver" else relay
         options = ["--spool", spool, "--backend", chance.choice(["asyncio", "trio"])]
         running[role] = stacks[role].enter_context(served(*command, *options))
 
     def check_arrivals():
-        while hop.received:
-            text = text_of(hop.received.pop()[2])
-            number = int(text.split()[1])
-            arrived[number] += 1
-            if text != body_of(number):
-                mangled.append(number)
+        for server in hop, other:
+            while server.received:
+                _, names, body = server.received.pop()
+                number = int((text := text_of(body)).split()[1])
+                arrived.update((number, to) for to in names)
+                strayed = routed and names != ["b@y.test" if server is hop else "c@z.test"]
+                if text != body_of(number) or strayed:
+                    mangled.append(number)
 
     with (
         next_hop() as hop,
+        next_hop() as other,
         reserved_port() as port,
         stacks["receiver"],
         stacks["relay"],
         ThreadPoolExecutor(4) as threads,
     ):
-        load.port = port
+        load.port, relay = port, ["relay", "--to", hop.to]
+        if routed:
+            routes = spool.with_name("routes.toml")
+            routes.write_text(f'[[route]]\ndomains = ["z.test"]\nto = ["{other.to}"]\n')
+            relay += ["--routes", routes]
         start("receiver")
         start("relay")
         clients = [threads.submit(load.send) for _ in range(4)]
@@ -85,7 +94,7 @@ def survive_kills(spool, kills, seed):
         for client in clients:
             client.result()
         assert [process.stop() for process in running.values()] == [0, 0]
-        assert pipeflow("relay", "--spool", spool, "--to", hop.to, "--once").returncode == 0
+        assert pipeflow(*relay, "--spool", spool, "--once").returncode == 0
         check_arrivals()
     assert (mangled, entries(spool), list(spool.glob("damaged-*"))) == ([], [], [])
     return set(load.acknowledged), arrived

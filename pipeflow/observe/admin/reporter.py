@@ -15,7 +15,7 @@ import anyio
 from ...log import Logger
 from ...net import Certificate
 from .instruments import Instruments
-from .spools import find_spools
+from .spools import find_spools, read_routes
 
 log = Logger("pipeflow.admin")
 
@@ -34,7 +34,8 @@ class Reporter:
     async def reporting(self, server: Any) -> AsyncIterator[None]:
         """Answer for `server` until the block ends, and then send its last readings."""
         with closing(Instruments(server, self._certificate)) as instruments:
-            self._tell(spools=find_spools(server.run) if hasattr(server, "run") else {})
+            self._run = getattr(server, "run", None)
+            self._tell(spools=find_spools(self._run) if self._run else {})
             try:
                 async with anyio.create_task_group() as group:
                     group.start_soon(self._answer, instruments)
@@ -65,7 +66,8 @@ class Reporter:
     async def _find_out(self, topic: str, instruments: Instruments) -> object:
         try:
             if topic == "metrics":
-                return list((await instruments.read()).items())
+                routes = read_routes(self._run) if self._run else {}
+                return list((await instruments.read() | routes).items())
             if topic == "dump":
                 from .._dump import jeremy
 

@@ -1,10 +1,12 @@
 """The spools that a run uses, found through the `pipeflow.spools` entry points.
 
 Each is named for a stage whose first operand is a spool's path. It loads something that is called
-with `(path, create=False)`, and gives a context manager with `stats()`.
+with `(path, create=False)`, and gives a context manager with `stats()`. A stage that
+sends a spool's mail on has a `tally` among its keywords, with the counts of each of its `routes`.
 """
 
 import os
+from collections import defaultdict
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 
@@ -28,6 +30,18 @@ def find_spools(run: Run) -> dict[str, str]:
         for call in calls_in(run._nodes)
         if call.declaration.name in _openers()
     }
+
+
+def read_routes(run: Run) -> Readings:
+    readings: Readings = defaultdict(float)
+    for call in calls_in(run._nodes):
+        if call.declaration.name in _openers() and (tally := call.kwargs.get("tally")):
+            for route, counts in tally.routes.items():
+                readings["mail_delivered_total", route] += counts.delivered
+                readings["mail_deferred_total", route] += counts.deferred
+                readings["mail_bounced_total", route] += counts.failed
+                readings["mail_route_up", route] += counts.unreachable is None
+    return readings
 
 
 def read_spools(spools: dict[str, str]) -> Readings:

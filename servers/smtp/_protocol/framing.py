@@ -1,6 +1,6 @@
 """Message text on the wire (RFC 5321 §4.5.2), a block at a time and never a line at a time."""
 
-from .._headers import LINE_END, unfinished_line_end, without_stray_crs
+from .._lines import LineWriter
 
 _END = b"\r\n.\r\n"
 _PARTIAL_ENDS = (b"\r\n.\r", b"\r\n.", b"\r\n", b"\r")
@@ -41,38 +41,22 @@ class DataReader:
 
 
 class DataWriter:
-    """Makes any bytes fit to follow DATA: every line ends in CRLF, and leading dots are doubled.
+    """Makes any bytes fit to follow DATA: proper lines, whose leading dots are doubled."""
 
-    A bare CR or LF becomes CRLF (§2.3.8), so no next hop can see an end where we saw none. So does
-    CR CR LF, which as two line ends would put a blank line after the first header field.
-    """
-
-    __slots__ = ("_held", "_in_line", "_started")
+    __slots__ = ("_lines",)
 
     def __init__(self) -> None:
-        self._held = b""
-        self._in_line = self._started = False
+        self._lines = LineWriter()
 
     def feed(self, block: bytes) -> bytes:
-        block = self._held + block
-        self._held = unfinished_line_end(block) if block.endswith(b"\r") else b""
-        if self._held:
-            block = block[: -len(self._held)]
-        if not block:
-            return block
-        if not _has_only_crlf(block):
-            block = LINE_END.sub(b"\r\n", block if self._started else without_stray_crs(block))
-        if b"." in block:
-            block = block.replace(b"\n.", b"\n..")
-            if not self._in_line and block.startswith(b"."):
-                block = b"." + block
-        self._started, self._in_line = True, block[-1] != 10
-        return block
+        return _with_dots_doubled(self._lines.feed(block))
 
     def end(self) -> bytes:
-        return b"\r\n" * (len(self._held) or self._in_line) + b".\r\n"
+        return _with_dots_doubled(self._lines.end()) + b".\r\n"
 
 
-def _has_only_crlf(block: bytes) -> bool:
-    # Replacing a single byte runs on memchr, which makes this the fastest test there is.
-    return block.replace(b"\r", b"").replace(b"\n", b"\r\n") == block
+def _with_dots_doubled(lines: bytes) -> bytes:
+    if b"." not in lines:
+        return lines
+    lines = lines.replace(b"\n.", b"\n..")
+    return b"." + lines if lines.startswith(b".") else lines

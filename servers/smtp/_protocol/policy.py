@@ -31,17 +31,19 @@ class Policy:
         starttls: bool = False,
         auth: bool = False,
         check_recipients: bool = False,
+        has_queue: bool = False,
     ) -> None:
         if max_size < 1 or max_recipients < 1:
             raise ValueError("the limits on size and recipients must be at least 1")
         self.hostname = own_name(hostname)
-        self.domains = set(map(_ascii_domain, [domains] if isinstance(domains, str) else domains))
+        self.domains = set(map(ascii_domain, [domains] if isinstance(domains, str) else domains))
         self.trusted = TrustedClients(trust)
         self.max_size = max_size
         self.max_recipients = max_recipients
         self.starttls = starttls
         self.auth = auth
         self.check_recipients = check_recipients
+        self.has_queue = has_queue
 
     def is_local(self, address: str) -> bool:
         """Whether a stranger may send to `address`."""
@@ -64,7 +66,7 @@ def own_name(given: str | None) -> str:
     return name
 
 
-def _ascii_domain(domain: str) -> str:
+def ascii_domain(domain: str) -> str:
     try:
         name = domain.lower().removesuffix(".")
         if not name.isascii() or "xn--" in name:

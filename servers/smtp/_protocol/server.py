@@ -8,6 +8,7 @@ on the spot. One that needs the outside world sets `event`, and the session read
     Message       run it through the pipeline
     Recipient     ask the recipient hook
     Login         check a password
+    QueueRequest  list the spool, or retry it, for `sendmail`
     Draft         move a large message's text to disk
     START_TLS     send the output, then shake hands
     CLOSE         send the output, then close
@@ -16,39 +17,22 @@ on the spot. One that needs the outside world sets `event`, and the session read
 to AUTH, the text after DATA or a BDAT chunk. Each returns whether it can go on.
 """
 
-import enum
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
 
-from .._errors import Reject
+from .._errors import Reject, printable
 from .._message import Message, checked_message
 from . import grammar
 from .draft import MAX_EXCESS, Draft, too_large
+from .events import Event, Login, QueueRequest, Recipient, Signal
 from .framing import DataReader
 from .policy import Policy
+from .trust import is_on_this_machine
 
 MAX_LINE = 12288  # RFC 4954 §4 asks this much for AUTH; other commands need far less.
 MAX_LOGINS = 3
 MAX_COMMANDS = 1000  # Between messages, on top of one for each allowed recipient.
 
 _OK = b"250 2.0.0 OK\r\n"
-
-
-class Recipient(NamedTuple):
-    address: str
-
-
-class Login(NamedTuple):
-    user: str
-    password: str
-
-
-class Signal(enum.Enum):
-    START_TLS = enum.auto()
-    CLOSE = enum.auto()
-
-
-Event = Message | Recipient | Login | Draft | Signal
 
 
 class ServerProtocol:
@@ -108,7 +92,7 @@ class ServerProtocol:
             self._output.append(f"250 2.0.0 Accepted as {event.id}\r\n".encode())
             self._commands = 0
         elif isinstance(event, Recipient):
-            self._add_recipient(event.address)
+            self._add_recipient(str(event))
         elif isinstance(event, Login):
             self._user, self._trusted = event.user, True
             self._output.append(b"235 2.7.0 Authenticated\r\n")
@@ -116,6 +100,12 @@ class ServerProtocol:
             # RFC 3207 §4.2: nothing that was said in the clear counts any longer.
             self._secure, self._client, self._extended = True, "", False
         self._advance()
+
+    def tell(self, lines: Iterable[str]) -> None:
+        """Give the reply to a QueueRequest, which is then to be resolved."""
+        text = [f"|{printable(line)[:500]}\r\n" for line in lines]
+        self._output += [f"250-{line}".encode() for line in text[:-1]]
+        self._output.append(f"250 {text[-1]}".encode())
 
     def close(self, status: str, why: str) -> None:
         """End the session from our side (RFC 5321 §3.8), dropping any unfinished message."""
@@ -224,6 +214,14 @@ class ServerProtocol:
         self.reset()
         self.event = Signal.CLOSE
 
+    def _xqueue(self, argument: bytes) -> None:
+        if not (self._policy.has_queue and self._trusted and is_on_this_machine(self._peer)):
+            raise Reject(502, "5.5.1 There is no queue here that you may see")
+        try:
+            self.event = QueueRequest(argument.upper())
+        except ValueError:
+            raise Reject(501, "5.5.4 Syntax: XQUEUE LIST or XQUEUE RETRY") from None
+
     # Security
 
     def _starttls(self, argument: bytes) -> None:
@@ -307,7 +305,9 @@ class ServerProtocol:
         if len(draft.recipients) >= policy.max_recipients:
             raise Reject(452, "4.5.3 Too many recipients")
         if policy.check_recipients and not policy.is_postmaster(address):
-            self.event = Recipient(address)
+            self.event = asked = Recipient(address)
+            asked.peer, asked.helo, asked.sender = self._peer, self._client, draft.sender
+            asked.user, asked.trusted = self._user, self._trusted
         else:
             self._add_recipient(address)
 
@@ -409,7 +409,8 @@ class ServerProtocol:
         self._draft, self._read = None, ServerProtocol._read_line
         envelope = draft.sender, dict.fromkeys(draft.recipients), self._peer, self._user, draft.id
         ours = self._policy.hostname if self._trusted else None
-        self.event = checked_message(draft.finish(), *envelope, draft.eight_bit, draft.utf8, ours)
+        marks = draft.eight_bit, draft.utf8, ours, self._trusted
+        self.event = checked_message(draft.finish(), *envelope, *marks)
         self.finished = draft
         return False
 
@@ -451,6 +452,7 @@ _COMMANDS: dict[bytes, Callable[[ServerProtocol, bytes], None]] = {
     b"VRFY": ServerProtocol._vrfy,
     b"HELP": ServerProtocol._help,
     b"QUIT": ServerProtocol._quit,
+    b"XQUEUE": ServerProtocol._xqueue,
     b"STARTTLS": ServerProtocol._starttls,
     b"AUTH": ServerProtocol._auth,
     **dict.fromkeys(

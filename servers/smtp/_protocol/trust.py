@@ -52,6 +52,10 @@ def is_loopback(host: str) -> bool:
     return host.lower() == "localhost" if address is None else address.is_loopback
 
 
+def is_on_this_machine(peer: str) -> bool:
+    return peer.startswith("unix:") or is_loopback(peer)
+
+
 def _address(host: str) -> IPv4Address | IPv6Address | None:
     try:
         address = ip_address(host)

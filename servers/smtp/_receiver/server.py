@@ -13,6 +13,7 @@ import ssl
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal
 
 import pipeflow as pf
@@ -21,9 +22,11 @@ from pipeflow.extend import as_flow, log_failure, server_pool, supervised
 from pipeflow.net import Server
 from pipeflow.stages import tcplisten
 
+from .._finishing import finish
 from .._message import Message
 from .._protocol.policy import MAX_RECIPIENTS, MAX_SIZE, Policy
 from ..stages import maildir, mbox, spool
+from .directory import Aliases
 from .session import LoginHook, ReceiverSettings, RecipientHook, session
 
 PORT = 2525
@@ -47,6 +50,7 @@ def _processes(
     settings: ReceiverSettings,
     processes: int | Literal["auto"] | None,
     most: int,
+    aliases: Aliases | None = None,
 ) -> pf.Flow[Any, Any]:
     flow = maildir("mail") if flow is None else as_flow(flow)
     if not flow.graph.takes_input:
@@ -56,20 +60,33 @@ def _processes(
             "a stage of the pipeline keeps every record until end of file, as sort and > do, "
             "so no message could ever be acknowledged"
         )
-    if not flow.delays:
-        # Supervised within the process, so that a failure leaves the connection as it is.
-        each = session(settings) | supervised(flow, log_failure, again=True)
-        return server_pool(each, processes, most)
     calls = [node.call for node in flow.graph.nodes]
     only_sinks = all(call.declaration in _SINKS for call in calls)
+    each: pf.Flow[Any, Any] = session(replace(settings, flow_may_keep=not only_sinks))
+    if aliases is not None:
+        each |= pf.map(aliases.expand)
+    if settings.spool is not None and not only_sinks:
+        # A stage of the user's may sign, and must see the message as the next hop will.
+        each |= supervised(finish(submitted_only=True), log_failure, again=True)
+    if not flow.delays:
+        # Supervised within the process, so that a failure leaves the connection as it is.
+        return server_pool(each | supervised(flow, log_failure, again=True), processes, most)
     # The work is apart from the sessions here, so it is the work that "auto" measures.
     fixed, auto = (None, processes) if processes == "auto" else (processes, None)
-    each = session(replace(settings, flow_may_keep=not only_sinks))
     sessions = server_pool(each, fixed, most)
     if only_sinks:
         return sessions | flow  # These fail a message without failing themselves.
     gathers = calls[0].delay not in (pf.Delay.NONE, pf.Delay.UNKNOWN)
     return sessions | server_pool(flow, 1 if gathers else auto, most)
+
+
+def _spool_in(flow: pf.Flow[Any, Any]) -> Path | None:
+    for call in (node.call for node in flow.graph.nodes):
+        if call.declaration is vars(spool)["declaration"]:
+            return Path(call.args[0] if call.args else call.kwargs["path"]).absolute()
+        if call.inner is not None and (path := _spool_in(call.inner)) is not None:
+            return path
+    return None
 
 
 @asynccontextmanager
@@ -81,6 +98,7 @@ async def serve(
     listen: net.Endpoints = (),
     recipient: RecipientHook | None = None,
     authenticate: LoginHook | None = None,
+    aliases: Aliases | None = None,
     domains: Iterable[str] = (),
     trust: Iterable[str] | None = None,
     hostname: str | None = None,
@@ -103,8 +121,10 @@ async def serve(
     ./mail); 550 if it was filtered out; the code of a `Reject`; and otherwise 451 or 452.
 
     Args:
-        recipient: Called with each address. It refuses by returning False or raising `Reject`.
+        recipient: Called with each address, a `Recipient`. It refuses by returning False or
+            raising `Reject`.
         authenticate: Called with a user and a password, only over TLS. It returns True to admit.
+        aliases: What to put in place of some recipients, before `flow`.
         domains: Where clients that are neither trusted nor logged in may send.
         trust: The networks whose clients may send anywhere, such as "172.16.0.0/12", in place of
             "loopback" and "unix". With "none" or an empty list, only a login allows that.
@@ -120,6 +140,7 @@ async def serve(
         raise ValueError("implicit TLS and logins need a certificate")
     if not timeout > 0:
         raise ValueError("the timeout must be more than 0")
+    queue = None if flow is None else _spool_in(as_flow(flow))
     policy = Policy(
         hostname,
         domains,
@@ -129,9 +150,12 @@ async def serve(
         starttls=tls is not None,
         auth=authenticate is not None,
         check_recipients=recipient is not None,
+        has_queue=queue is not None,
     )
-    settings = ReceiverSettings(policy, tls, recipient, authenticate, timeout, scratch, access_log)
-    rest = _processes(flow, settings, processes, max_connections)
+    settings = ReceiverSettings(
+        policy, tls, recipient, authenticate, timeout, scratch, access_log, queue
+    )
+    rest = _processes(flow, settings, processes, max_connections, aliases)
     listen = net.Endpoint.parse_all(listen)
     with net.Listener(
         host,

@@ -16,14 +16,17 @@ from pipeflow.extend import Bell, Logger, builtin
 from .._errors import FailureHandler, Reject, log_in_context, refusal_for
 from .._message import Message
 from .._protocol.draft import Draft
+from .._protocol.events import Login, QueueRequest, Recipient, Signal
 from .._protocol.policy import Policy
-from .._protocol.server import Login, Recipient, ServerProtocol, Signal, bad_login
+from .._protocol.server import ServerProtocol, bad_login
+from .._spool.listing import overview
+from .._spool.spool import Spool
 
 log = Logger("pipeflow.smtp")
 
 READ_AHEAD = 64 << 10
 
-RecipientHook = Callable[[str], object | Awaitable[object]]
+RecipientHook = Callable[[Recipient], object | Awaitable[object]]
 LoginHook = Callable[[str, str], bool | Awaitable[bool]]
 
 
@@ -38,6 +41,7 @@ class ReceiverSettings:
     timeout: float = 300.0  # RFC 5321 §4.5.3.2.7
     scratch: str | os.PathLike[str] | None = None
     access_log: bool = False
+    spool: str | os.PathLike[str] | None = None  # The one that `sendmail -bp` lists.
     flow_may_keep: bool = True  # Whether a message may still be read after it has been accepted.
 
 
@@ -121,9 +125,11 @@ class ClientHandler(net.Receiver, FailureHandler):
             if isinstance(event, Draft):
                 await anyio.to_thread.run_sync(event.spill(settings.scratch))
             elif isinstance(event, Recipient):
-                verdict = await self._ask(settings.recipient, event.address)
+                verdict = await self._ask(settings.recipient, event)
                 if verdict is not None and not verdict:
                     raise Reject(550, "5.1.1 No such recipient here")
+            elif isinstance(event, QueueRequest):
+                self._protocol.tell(await anyio.to_thread.run_sync(self._use_queue, event))
             elif isinstance(event, Login) and not await self._ask(settings.authenticate, *event):
                 log.warning("login refused", peer=self._peer, user=event.user[:100])
                 raise bad_login()
@@ -132,12 +138,21 @@ class ClientHandler(net.Receiver, FailureHandler):
         except Exception as error:
             if isinstance(event, Draft):
                 log.error("cannot keep a large message", reason=str(error))
+            elif isinstance(event, QueueRequest):
+                log.error("cannot use the spool for sendmail", reason=str(error))
             else:
                 log.error("a hook failed", peer=self._peer, exc_info=error)
             refusal = refusal_for(error)
             if isinstance(event, Login):
                 refusal = Reject(454, "4.7.0 Cannot check the password now")
         self._resolve(refusal)
+
+    def _use_queue(self, request: QueueRequest) -> list[str]:
+        assert self._settings.spool is not None
+        with Spool(self._settings.spool, create=False) as spool:
+            return (
+                overview(spool) if request is QueueRequest.LIST else [f"{len(spool.retry())} due"]
+            )
 
     async def _ask(self, hook: Callable[..., object] | None, *arguments: str) -> object:
         assert hook is not None

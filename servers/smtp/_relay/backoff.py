@@ -1,6 +1,6 @@
 """What a relay does while the fault lies with the next hop, and not with any message.
 
-If the hop cannot be reached, the whole spool pauses. If it demands a login, that may be of some
+If the hop cannot be reached, its whole route pauses. If it demands a login, that may be of some
 senders only, so just the messages that it has refused are held back, and others are still tried.
 In both cases one message goes out as a probe after each pause, and the pauses grow.
 """
@@ -11,7 +11,7 @@ import pipeflow as pf
 from pipeflow.extend import Logger
 
 from .._errors import LoginDemanded, Unreachable
-from .claims import Tally
+from .attempts import Tally
 
 log = Logger("pipeflow.smtp")
 
@@ -21,11 +21,11 @@ FIRST_PAUSE, LONGEST_PAUSE = 1.0, 60.0
 class HopBackoff:
     """`fault` is the hop's latest, or None while mail gets through."""
 
-    def __init__(self, first_retry: float, tally: Tally) -> None:
+    def __init__(self, first_retry: float, route: str, tally: Tally) -> None:
+        self.route, self.tally = route, tally
         self.fault: Unreachable | None = None
         first = min(FIRST_PAUSE, first_retry)
         self._pauses = pf.Retry(delay=first, max_delay=LONGEST_PAUSE, jitter=False)
-        self._tally = tally
         self._failures = 0
         self._until = 0.0
 
@@ -40,19 +40,21 @@ class HopBackoff:
 
     def failed(self, fault: Unreachable) -> bool:
         """Returns whether this begins a pause. The failures that follow within it count as one."""
-        self.fault, self._tally.unreachable = fault, fault.text
+        self.fault, self.tally.unreachable = fault, fault.text
         if self.pausing:
             return False
         self._failures += 1
         pause = self._pauses.pause(self._failures)
         self._until = time.monotonic() + pause
-        log.warning("the next hop is unreachable", reason=fault.text, retry_in=pause)
+        log.warning(
+            "the next hop is unreachable", route=self.route, reason=fault.text, retry_in=pause
+        )
         return True
 
     def succeeded(self) -> None:
         if self.fault is not None:
-            log.info("the next hop is back")
-            self.fault = self._tally.unreachable = None
+            log.info("the next hop is back", route=self.route)
+            self.fault = self.tally.unreachable = None
             self._failures, self._until = 0, 0.0
 
     def end_pause(self) -> None:

@@ -8,6 +8,7 @@ from email.utils import formatdate
 
 from .._errors import Outcome, printable
 from .._headers import LINE_END, headers_of
+from .._lines import as_lines
 from .._message import Message, new_id
 from .._protocol.grammar import ascii_address
 
@@ -66,11 +67,11 @@ def bounce(
         f"Content-Type: {'message/global-headers' if utf8 else 'text/rfc822-headers'}",
         *encoding,
         "",
-        *(line[:998] for line in returned.split("\n")),
+        *returned.split("\n"),
         f"--{boundary}--",
         "",
     ]
-    body = "\r\n".join(lines).encode()
+    body = as_lines("\r\n".join(lines).encode())
     return Message("", [original.sender], body, id=id, eight_bit=utf8, utf8=utf8)
 
 

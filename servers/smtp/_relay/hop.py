@@ -2,14 +2,15 @@
 
 import re
 import ssl
+import time
 from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 import anyio.to_thread
 
-from pipeflow import IO, net
-from pipeflow.extend import Bell
+from pipeflow import IO, Retry, net
+from pipeflow.extend import Bell, Logger
 
 from .._errors import Unreachable
 from .._protocol import client
@@ -18,13 +19,17 @@ from .._protocol.framing import DataWriter
 from .._protocol.policy import own_name
 from .._protocol.trust import is_loopback
 
+log = Logger("pipeflow.smtp")
+
 TIMEOUT = 300.0  # RFC 5321 §4.5.3.2: for a reply; twice this after the final dot.
+CONNECT_TIMEOUT = 30.0
 IDLE = 60.0
 IMPLICIT_TLS_PORT = 465  # RFC 8314 §7.3
 
 Security = Literal["starttls", "implicit", "none"]
 T = TypeVar("T")
 
+_PAUSES = Retry(delay=1.0, max_delay=60.0, jitter=False)
 _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.%\w]+)\]|([\w.-]+))(?::([0-9]{1,5}))?")
 
 
@@ -41,6 +46,9 @@ class Hop:
     login: tuple[str, str] | None = field(repr=False)
     connections: int = 0
     has_taken_mail: bool = False
+    failures: int = 0
+    is_being_tried: bool = False
+    set_aside_until: float = 0.0
 
     @classmethod
     def of(
@@ -75,6 +83,24 @@ class Hop:
             raise ValueError("the timeout must be more than 0")
         login = None if user is None or password is None else (user, password)
         return cls(host, port, tls, context, own_name(helo), timeout, login)
+
+    def set_aside(self, reason: str) -> None:
+        """Leave the mail to a spare for a while, and for longer each time."""
+        if not self.set_aside_until:
+            log.warning("a spare takes over from a next hop", hop=str(self), reason=reason)
+        elif time.monotonic() < self.set_aside_until and not self.is_being_tried:
+            return  # Another process has met the same failure.
+        self.failures, self.is_being_tried = self.failures + 1, False
+        self.set_aside_until = time.monotonic() + _PAUSES.pause(self.failures)
+
+    def take_turn(self) -> bool:
+        """Whether to try it. After a pause only one process does, so that the others go on."""
+        if not self.set_aside_until:
+            return True
+        if time.monotonic() < self.set_aside_until:
+            return False
+        self.set_aside_until, self.is_being_tried = time.monotonic() + CONNECT_TIMEOUT, True
+        return True
 
     def __str__(self) -> str:
         return str(net.Address(self.host, self.port))
@@ -113,7 +139,7 @@ class HopConnection(net.Receiver):
                 hop.host,
                 hop.port,
                 tls=hop.context if hop.security == "implicit" else None,
-                timeout=min(hop.timeout, 30.0),
+                timeout=min(hop.timeout, CONNECT_TIMEOUT),
                 write_timeout=hop.timeout,
             )
             line = cls(io, hop, connection)

@@ -1,6 +1,10 @@
 """The relay:
 
-    spooled | pool(smtp)
+    spooled | pool(your flow | dkim | smtp, key=...)
+
+and beside that, for each route of a routes file:
+
+    route | throttle | pool(your flow | dkim | smtp, key=...)
 
 Each `smtp` process keeps a connection, and is given a message when it is ready for one.
 """
@@ -11,14 +15,18 @@ from contextlib import asynccontextmanager
 from typing import Any, Literal
 
 import pipeflow as pf
+from pipeflow.extend import as_flow
 
+from .._finishing import finish
 from .._message import Message
-from .claims import Schedule, Tally
-from .sending import send
+from .attempts import Schedule, Tally
+from .recorder import Routing
+from .routes import Route, Routes
+from .sending import send, sends_mail
+from .shares import PROCESSES, Shares
 from .spooled import spooled
 
-PROCESSES = 8
-MAX_AUTO_PROCESSES = 100  # Each is a connection to a server that is not ours.
+_OURS = ("dkim", "smtp", "end")  # The engine puts the last after any flow that writes.
 
 
 class Relay:
@@ -42,22 +50,44 @@ def relay_pipeline(
     to: pf.Flow[Message, Any] | str,
     processes: int | Literal["auto"] | None = None,
     *,
+    routes: Routes | str | os.PathLike[str] | None = None,
+    before: pf.Flow[Message, Message] | str | None = None,
     round_robin: bool = False,
     **options: Any,
 ) -> pf.Flow[Any, Any]:
-    """The relay's pipeline, not started. `options` are those of `spooled`.
+    """The relay's pipeline, not started. `options` are those of `spooled`; see also `relay`.
 
     `round_robin` deals the messages in a fixed rotation, for comparison: `deal | copy | smtp`.
     """
-    process = send(to) if isinstance(to, str) else to
-    source, count = spooled(spool, **options), processes or PROCESSES
-    if round_robin and count != "auto":
+    first = None if before is None else as_flow(before)
+    if first is not None and (not first.graph.takes_input or first.graph.keeps_receipts):
+        raise pf.SpecError("the pipeline before the next hop must read mail, and pass it on")
+
+    def process_for(sender: pf.Flow[Message, Any]) -> pf.Flow[Message, Any]:
+        process = sender if first is None else first | sender
+        is_ours = all(node.call.declaration.name in _OURS for node in process.graph.nodes)
+        # A stage of the user's may sign, and must see the message as the next hop will.
+        return finish() | process if sends_mail(process) and not is_ours else process
+
+    def outlet(route: Route) -> tuple[pf.Flow[Message, Any], Shares | None]:
+        shares, process = Shares(route.processes or processes), process_for(route.send)
+        pool = shares.pool(process, keyed=not process.delays)
+        if route.rate is not None:
+            pool = pf.throttle(route.rate.messages, per=route.rate.per) | pool
+        return pool, None if process.delays else shares
+
+    process, shares = process_for(send(to) if isinstance(to, str) else to), Shares(processes)
+    # A flow that gathers messages must never be kept short of them.
+    keyed = sends_mail(process) and not (process.delays or round_robin)
+    table = routes if routes is None or isinstance(routes, Routes) else Routes(routes)
+    options["tally"] = options.get("tally") or Tally()  # Metrics read it.
+    source = spooled(spool, routing=Routing(shares if keyed else None, table, outlet), **options)
+    if round_robin and (count := processes or PROCESSES) != "auto":
         deal = pf.label("deal")
         return pf.pipe(
             source | deal | "copy" | process, *(deal | "copy" | process for _ in range(count - 1))
         )
-    most = MAX_AUTO_PROCESSES if count == "auto" else None
-    return source | pf.pool(process, count, ordered=False, on_error="isolate", max_processes=most)
+    return source | shares.pool(process, keyed=keyed)
 
 
 @asynccontextmanager
@@ -66,6 +96,8 @@ async def relay(
     to: pf.Flow[Message, Any] | str,
     *,
     processes: int | Literal["auto"] | None = None,
+    routes: Routes | str | os.PathLike[str] | None = None,
+    before: pf.Flow[Message, Message] | str | None = None,
     once: bool = False,
     schedule: Schedule = Schedule(),  # noqa: B008 - it is frozen
     hostname: str | None = None,
@@ -76,6 +108,9 @@ async def relay(
     """Deliver a spool's mail until the block ends; with `once`, await `wait()` to drain it.
 
     `to` is HOST:PORT, or the flow that each process runs, such as `send(...)` with its options.
+    It gets the mail that none of `routes` takes. On every route, a message first passes through
+    `before`, such as `dkim(...)`, at each attempt.
+
     A spool that cannot be used ends the relay with a `pf.StageError`, caused by a `SpoolError`.
     """
     tally = Tally()
@@ -83,6 +118,8 @@ async def relay(
         spool,
         to,
         processes,
+        routes=routes,
+        before=before,
         once=once,
         schedule=schedule,
         hostname=hostname,

@@ -2,6 +2,8 @@
 
 import os
 import ssl
+import time
+from collections.abc import Sequence
 from typing import Any
 
 import anyio.to_thread
@@ -22,7 +24,7 @@ from .._errors import (
 )
 from .._message import Message, require_message
 from .._protocol.client import Delivery, ProtocolError
-from .claims import ClaimedMessage
+from .attempts import ClaimedMessage
 from .hop import TIMEOUT, Hop, HopConnection, Security, reason_for
 
 log = Logger("pipeflow.smtp")
@@ -32,7 +34,7 @@ _PAUSES = pf.Retry(delay=1.0, max_delay=60.0, jitter=False)
 
 
 def send(
-    to: str,
+    to: str | Sequence[str],
     *,
     tls: Security | None = None,
     user: str | None = None,
@@ -43,6 +45,8 @@ def send(
 ) -> pf.Flow[Message, Message]:
     """Send each message to the server at `to` (HOST:PORT), and pass it on once it is accepted.
 
+    Several servers are tried in order: each is used while those before it cannot be reached.
+
     `tls` is "starttls", or "implicit" on port 465, unless `to` is loopback and needs no `user` or
     `context`. Certificates are verified, against the system's authorities unless `context` is
     given. `timeout` is for each reply and each block, and is doubled for the reply to the text.
@@ -51,7 +55,14 @@ def send(
     record each one's fate. A failure is a `Reject`. If the message came from `spooled` or `serve`,
     that hears of it and the stage goes on; otherwise it is raised.
     """
-    return _smtp(Hop.of(to, tls, user, password, context, helo, timeout))
+    names = [to] if isinstance(to, str) else list(to)
+    if not names:
+        raise ValueError("name at least one next hop")
+    return _smtp(*(Hop.of(name, tls, user, password, context, helo, timeout) for name in names))
+
+
+def sends_mail(flow: pf.Flow[Any, Any]) -> bool:
+    return any(node.call.declaration.name == "smtp" for node in flow.graph.nodes)
 
 
 def read_password(file: str | os.PathLike[str]) -> str:
@@ -73,14 +84,15 @@ def client_context(ca_file: str) -> ssl.SSLContext:
 @builtin(
     "smtp", delay=Delay.NONE, stepped=False, effects=True, discards_output=True, in_specs=False
 )
-def _smtp(hop: Hop) -> Work[Message, Message]:
-    return lambda io: Sender(io, hop).run()
+def _smtp(*hops: Hop) -> Work[Message, Message]:
+    return lambda io: Sender(io, *hops).run()
 
 
 class Sender:
-    def __init__(self, io: pf.IO[Any, Message], hop: Hop) -> None:
+    def __init__(self, io: pf.IO[Any, Message], *hops: Hop) -> None:
         self._io = io
-        self._hop = hop
+        self._hops = hops
+        self._hop = hops[0]  # That of the connection.
         self._connection: HopConnection | None = None
         self._refusals = 0
 
@@ -122,6 +134,8 @@ class Sender:
 
     async def _deliver(self, message: Message) -> None:
         claim = self._claim_on(message)
+        if claim is not None and self._io.stopping:
+            raise Withdrawn
         if message.large:
             start = await anyio.to_thread.run_sync(next, message.blocks(), b"")
         else:
@@ -140,7 +154,7 @@ class Sender:
                 raise
             delivery.break_off(error.text, dot_sent=False)
         if delivery.succeeded:
-            self._hop.has_taken_mail = True
+            self._hop.has_taken_mail, self._hop.failures = True, 0
             return
         if any(fate.state == "delivered" for fate in delivery.outcomes.values()):
             self._hop.has_taken_mail = True
@@ -151,17 +165,14 @@ class Sender:
     async def _attempt(self, delivery: Delivery, claim: ClaimedMessage | None) -> bool:
         """Returns whether every recipient now has an outcome."""
         connection = self._connection
-        fresh = connection is None or not connection.usable
-        if connection is None or fresh:
-            try:
-                connection = self._connection = await HopConnection.open(self._io, self._hop)
-            except Unreachable as error:
-                if self._hop.connections and claim is not None:
-                    raise TooManyConnections(error.text) from error
-                raise
-            self._refusals = 0
-        if claim is not None and claim.is_withdrawn():
-            raise Withdrawn
+        fresh = False
+        if connection is None or not connection.usable or self._hop is not self._hops[0]:
+            self._connection = await self._connect(may_yield=claim is not None)
+            fresh, connection = self._connection is not connection, self._connection
+        if claim is not None:
+            if claim.is_recalled():
+                raise Withdrawn
+            claim.began = time.monotonic()
         known = len(delivery.outcomes)
         try:
             await connection.deliver(delivery)
@@ -173,10 +184,39 @@ class Sender:
             if not (fresh or delivery.committed):
                 return False  # A kept connection may have died unnoticed, and that is no attempt.
             delivery.note_refusals(connection.last_replies)
+            untried = not (delivery.committed or delivery.outcomes)
+            if untried and self._hop is not self._hops[-1]:
+                self._hop.set_aside(reason_for(error))
+                return False
             # A hop may hang up as it refuses one recipient. Then the others get a new connection.
             if delivery.committed or len(delivery.outcomes) == known:
                 delivery.break_off(reason_for(error), dot_sent=connection.dot_sent)
         return len(delivery.outcomes) == len(delivery.message.recipients)
+
+    async def _connect(self, *, may_yield: bool) -> HopConnection:
+        """A connection to the first hop that answers. That may be the one that it already has."""
+        kept = self._connection if self._connection and self._connection.usable else None
+        for hop in self._hops:
+            if kept is not None and hop is self._hop:
+                return kept
+            if hop is not self._hops[-1] and not hop.take_turn():
+                continue
+            try:
+                connection = await HopConnection.open(self._io, hop)
+            except Unreachable as error:
+                if hop.connections and may_yield and kept is None:
+                    raise TooManyConnections(error.text) from error
+                if hop is self._hops[-1]:
+                    for earlier in self._hops:  # With none to spare, each deserves the next try.
+                        earlier.set_aside_until = 0.0
+                    raise
+                hop.set_aside(error.text)
+            else:
+                if kept is not None:
+                    kept.quit()
+                self._hop, self._refusals, hop.set_aside_until = hop, 0, 0.0
+                return connection
+        raise AssertionError("the last hop is always tried")
 
     def _claim_on(self, message: Message) -> ClaimedMessage | None:
         for receipt in self._io.receipts():

@@ -2,14 +2,15 @@
 
 import json
 import sys
+import time
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from datetime import datetime
 from email.headerregistry import AddressHeader
 from email.message import EmailMessage
 from email.parser import Parser
 from email.policy import default
+from functools import wraps
 from typing import IO, Any
 
 import click
@@ -17,15 +18,19 @@ import click
 from .._body import BLOCK, ScratchBody
 from .._headers import BOM, FIELD, LINE_END, headers_of, name_of, without_stray_crs
 from .._message import Message
-from .._options import PATH, one_line_errors
-from .spool import Entry, Spool
+from .._options import DURATION, PATH, one_line_errors
+from .entries import STATES, Filter, summarize
+from .listing import as_data, describe, summary_as_data, summary_table
+from .spool import Spool
+
+_FILTERS = ("states", "domains", "senders", "older_than", "newer_than")
 
 
 @click.group()
 @click.option("--spool", "path", type=PATH, required=True, help="The spool's directory.")
 @click.pass_context
 def spool(context: click.Context, path: str) -> None:
-    """List, add, show, retry and delete spooled mail, even while a server or relay runs."""
+    """List, add, retry, hold and delete spooled mail, even while a server or relay runs."""
     context.obj = path
 
 
@@ -35,24 +40,71 @@ def _opened(*, create: bool = False) -> Iterator[Spool]:
         yield opened
 
 
+def _filtered(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the filters to a command, which gets them as `only`. That is None if there are none."""
+
+    @click.option("--state", "states", type=click.Choice(STATES), multiple=True, help="Repeatable.")
+    @click.option(
+        "--domain", "domains", multiple=True, help="Of a recipient who lacks the message."
+    )
+    @click.option("--sender", "senders", multiple=True, help="An address, a domain, or <>.")
+    @click.option("--older-than", type=DURATION, help="By the time of its arrival.")
+    @click.option("--newer-than", type=DURATION)
+    @wraps(command)
+    def with_filter(**options: Any) -> None:
+        given = {name: options.pop(name) for name in _FILTERS}
+        given = {name: value for name, value in given.items() if value not in (None, ())}
+        if "" in given.get("senders", ()):  # As from a shell variable that is not set.
+            raise click.UsageError("--sender is empty: the sender of a bounce is written <>")
+        with one_line_errors():
+            only = Filter(**given) if given else None
+        command(only=only, **options)
+
+    # A variable such as PIPEFLOW_DOMAIN is for the server, and must not choose what is deleted.
+    for option in with_filter.__click_params__:  # type: ignore[attr-defined]
+        if option.name in _FILTERS:
+            option.envvar = []
+    return with_filter
+
+
 @spool.command("list")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON array.")
-def list_(as_json: bool) -> None:
+@_filtered
+def list_(as_json: bool, only: Filter | None) -> None:
     """List the messages, oldest first."""
     write = sys.stdout.write
     with _opened() as opened:
         if as_json:
-            write("[")
-            for number, entry in enumerate(opened.entries()):
-                write(",\n" * bool(number) + json.dumps(_as_data(entry)))
-            write("]\n")
+            _print_array(map(as_data, opened.entries(only)))
             return
         empty = True
-        for entry in opened.entries():
-            write(_describe(entry))
+        for entry in opened.entries(only):
+            write(describe(entry))
             empty = False
         if empty:
-            click.echo("The spool is empty.", err=True)
+            click.echo("No message matches." if only else "The spool is empty.", err=True)
+
+
+@spool.command()
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON array.")
+@_filtered
+def summary(as_json: bool, only: Filter | None) -> None:
+    """Count the messages for each domain, the one with the most first."""
+    with _opened() as opened:
+        summaries = summarize(opened.entries(only))
+    if as_json:
+        _print_array(map(summary_as_data, summaries))
+    elif summaries:
+        click.echo(summary_table(summaries, time.time()))
+    else:
+        click.echo("No message matches." if only else "The spool is empty.", err=True)
+
+
+def _print_array(items: Iterable[object]) -> None:
+    sys.stdout.write("[")
+    for number, item in enumerate(items):
+        sys.stdout.write(f",\n{json.dumps(item)}" if number else json.dumps(item))
+    sys.stdout.write("]\n")
 
 
 @spool.command()
@@ -88,35 +140,72 @@ def show(id: str) -> None:
             entry, message = opened.get(id)
         except KeyError:
             raise click.ClickException(f"the spool has no message {id}") from None
-        click.echo(_describe(entry), err=True)
+        click.echo(describe(entry), err=True)
         sys.stdout.buffer.writelines(message.blocks())
 
 
 @spool.command()
 @click.argument("ids", nargs=-1)
 @click.option("--all", "everything", is_flag=True, help="Failed messages too.")
-def retry(ids: tuple[str, ...], everything: bool) -> None:
-    """Try messages again now: those named, or else all that wait.
+@_filtered
+def retry(ids: tuple[str, ...], everything: bool, only: Filter | None) -> None:
+    """Try messages again now: those named, or else all that wait and pass the filters.
 
-    A failed message starts afresh, for the recipients who never got it.
+    A failed message starts afresh, for the recipients who never got it, and its bounce is deleted
+    if that has not gone yet.
     """
     with _opened() as opened:
-        chosen = [entry.id for entry in opened.entries()] if everything else ids or None
-        _report(opened.retry(chosen), ids, "due now")
+        _report(opened.retry(ids or None, only, failed=everything), ids, only, "due now")
 
 
 @spool.command()
-@click.argument("ids", nargs=-1, required=True)
-def delete(ids: tuple[str, ...]) -> None:
-    """Delete messages, with no bounce. One that is already on the wire may still arrive."""
+@click.argument("ids", nargs=-1)
+@click.option("--all", "everything", is_flag=True, envvar=[], help="Every message.")
+@_filtered
+def delete(ids: tuple[str, ...], everything: bool, only: Filter | None) -> None:
+    """Delete messages, with no bounce. One that is already on the wire may still arrive.
+
+    With --domain, a message stays for those who wait for it in other domains.
+    """
+    _require_choice(ids or only or everything)
     with _opened() as opened:
-        _report(opened.delete(ids), ids, "deleted")
+        _report(opened.delete(ids or None, only), ids, only, "deleted")
 
 
-def _report(found: set[str], asked: Iterable[str], what: str) -> None:
-    click.echo(f"{len(found)} message{'s' * (len(found) != 1)} {what}", err=True)
+@spool.command()
+@click.argument("ids", nargs=-1)
+@click.option("--all", "everything", is_flag=True, envvar=[], help="Every message that waits.")
+@_filtered
+def hold(ids: tuple[str, ...], everything: bool, only: Filter | None) -> None:
+    """Keep messages from being sent or given up, until they are released."""
+    _require_choice(ids or only or everything)
+    with _opened() as opened:
+        _report(opened.hold(ids or None, only), ids, only, "on hold", "waiting message")
+
+
+@spool.command()
+@click.argument("ids", nargs=-1)
+@click.option("--all", "everything", is_flag=True, envvar=[], help="Every message on hold.")
+@_filtered
+def release(ids: tuple[str, ...], everything: bool, only: Filter | None) -> None:
+    """End the hold on messages, and try them now."""
+    _require_choice(ids or only or everything)
+    with _opened() as opened:
+        _report(opened.release(ids or None, only), ids, only, "released")
+
+
+def _require_choice(chosen: object) -> None:
+    if not chosen:
+        raise click.UsageError("name some messages, or give a filter such as --domain, or --all")
+
+
+def _report(
+    found: set[str], asked: Iterable[str], only: Filter | None, what: str, kind: str = "message"
+) -> None:
+    click.echo(f"{len(found)} {'message' if len(found) == 1 else 'messages'} {what}", err=True)
     if missing := [id for id in asked if id not in found]:
-        raise click.ClickException(f"the spool has no message {', '.join(missing)}")
+        such = "such " if only else ""
+        raise click.ClickException(f"the spool has no {such}{kind} {', '.join(missing)}")
 
 
 def _read(file: IO[bytes], sender: str | None, to: Iterable[str], scratch: ScratchBody) -> Message:
@@ -160,31 +249,3 @@ def _addresses(headers: EmailMessage, *names: str) -> list[str]:
     if "\ufffd" in "".join(addresses):
         raise ValueError(f"an address in {' or '.join(names)} is not UTF-8")
     return addresses
-
-
-def _moment(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds).astimezone().isoformat(timespec="seconds")
-
-
-def _describe(entry: Entry) -> str:
-    lines = [
-        f"{entry.id}  {entry.state:8}  {_moment(entry.arrived)}  {entry.size} bytes"
-        f"  from <{entry.sender}>"
-    ]
-    if entry.attempts and entry.next_attempt is not None:
-        lines.append(f"    attempts: {entry.attempts}, next: {_moment(entry.next_attempt)}")
-    for to, outcome in entry.recipients.items():
-        lines.append(f"    {outcome.state:9}  <{to}>  {outcome.reason}".rstrip())
-    return "\n".join(lines) + "\n"
-
-
-def _as_data(entry: Entry) -> dict[str, Any]:
-    return {
-        **vars(entry),
-        "arrived": _moment(entry.arrived),
-        "next_attempt": entry.next_attempt and _moment(entry.next_attempt),
-        "recipients": [
-            {"address": to, "state": fate.state, "status": fate.status, "reason": fate.reason}
-            for to, fate in entry.recipients.items()
-        ],
-    }

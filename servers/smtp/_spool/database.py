@@ -1,7 +1,8 @@
-"""The spool's SQLite database: its format, who may write when, and what to do if it is damaged.
+"""The spool's SQLite database: who may write when, and what to do if it is damaged.
 
     SPOOL/spool.db       every message, in WAL mode
     SPOOL/users          locked, shared, by each process that has the database open
+    SPOOL/reserve        space that is kept for the day when the disk is full
     SPOOL/relays/        one file for each running relay
     SPOOL/damaged-*/     a database that was found damaged, as it was found
 
@@ -18,54 +19,23 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from pipeflow.extend import Logger, sync_directory
 
 from .._disk import make_directory, network_file_system, open_private, try_lock
 from .._errors import DamagedSpool, SpoolError
-from .salvage import PAGE, salvage
+from .format import APPLICATION, PAGE, SCHEMA, VERSION, has_our_schema, migrate
+from .reserve import LOW, Reserve
+from .salvage import salvage
 
 log = Logger("pipeflow.smtp")
 
-VERSION = 1
 LOCK_TIMEOUT = 30.0
-BLOCK_BITS = 16  # A block's key is its message's key, shifted by this, plus its position.
-RESERVE = 32 << 20
-_APPLICATION = int.from_bytes(b"pfsp")
+KEPT_FREE = 32 << 20
+_NOT_OUR_TABLES = (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT)
 _CHECKED_BELOW = 32 << 20  # A larger database is checked only once it has shown damage.
-
-# `state` is 'queued', 'failed', 'damaged', or the name of the relay that holds the message.
-# `due` is when to try a queued message, or to forget a failed one. AUTOINCREMENT keeps a late
-# report on a deleted message from landing on a new one. Any change to the text of a CREATE
-# statement is a new VERSION, since a database that differs from it counts as damaged.
-_SCHEMA = f"""
-PRAGMA page_size = {PAGE};
-PRAGMA auto_vacuum = INCREMENTAL;
-PRAGMA application_id = {_APPLICATION};
-PRAGMA user_version = {VERSION};
-BEGIN;
-CREATE TABLE messages (
-    key INTEGER PRIMARY KEY AUTOINCREMENT,
-    id TEXT NOT NULL,
-    arrived REAL NOT NULL,
-    due REAL NOT NULL,
-    size INTEGER NOT NULL,
-    ascii INTEGER NOT NULL,
-    envelope BLOB NOT NULL,
-    checksum INTEGER NOT NULL,
-    state TEXT NOT NULL DEFAULT 'queued',
-    attempts INTEGER NOT NULL DEFAULT 0,
-    outcomes TEXT
-);
-CREATE INDEX queue ON messages (state, due);
-CREATE TABLE blocks (key INTEGER PRIMARY KEY, checksum INTEGER NOT NULL, data BLOB NOT NULL);
-CREATE TRIGGER forget AFTER DELETE ON messages BEGIN
-    DELETE FROM blocks WHERE key >= old.key << {BLOCK_BITS} AND key < (old.key + 1) << {BLOCK_BITS};
-END;
-COMMIT;
-"""
 
 
 class Database:
@@ -75,7 +45,11 @@ class Database:
         self.directory = directory
         self._file = directory / "spool.db"
         self._marker = directory / "needs-repair"
+        self._name = str(self._file)
         self._mutex = threading.RLock()
+        self._reserve = Reserve(self._file)
+        self._next_fitting, self._fitted_to = 0.0, 0
+        self._was_refused = False
         if directory.exists() and not directory.is_dir():
             raise SpoolError(f"{directory} is a file, and a spool is a directory")
         if not create and not self._file.exists():
@@ -92,17 +66,25 @@ class Database:
             stack.callback(os.close, self._lock)
             users = open_private(directory / "users")
             stack.callback(os.close, users)
+            stack.callback(self._reserve.take_back)  # Closing the database may free its log.
             with self._turn():
+                freed = self._reserve.give_up() if self._is_short_of_room() else 0
                 # Replacing the file under another process would lose what that one writes next.
                 if try_lock(users):
                     self._prepare()
                 fcntl.flock(users, fcntl.LOCK_SH)
                 self._db = stack.enter_context(closing(_connect(self._file)))
-                self._check_format(self._db)
+                if self._format_of(self._db) != VERSION:
+                    raise SpoolError(
+                        f"an older pipeflow is using the spool {directory}: stop it, so that this "
+                        f"one can bring the spool to format {VERSION}"
+                    )
                 if self._db.execute("PRAGMA journal_mode = WAL").fetchall() != [("wal",)]:
                     raise SpoolError(f"{directory} must be on a local file system to be a spool")
                 self._db.executescript("PRAGMA journal_size_limit = 8388608")
                 self._identity = self._file.stat()
+                self._reserve.lend_to_log(freed // 2)
+                self._fit_reserve(self._identity.st_size)
             self._resources = stack.pop_all()
 
     def close(self) -> None:
@@ -116,21 +98,33 @@ class Database:
             yield self._db
 
     @contextmanager
-    def writing(self) -> Iterator[sqlite3.Connection]:
-        """A transaction, which is on disk when the block ends, or else has not happened."""
+    def writing(self, adding: int | None = None) -> Iterator[sqlite3.Connection]:
+        """A transaction, which is on disk when the block ends, or else has not happened.
+
+        One that is `adding` so many bytes of mail is refused before the disk is quite full. Any
+        other may draw on the reserve.
+        """
         with self._mutex, self._explained(), self._turn():
             # SQLite would go on writing to a file that nobody can ever open again.
-            if not (self._file.exists() and os.path.samestat(self._file.stat(), self._identity)):
+            try:
+                now = os.stat(self._name)
+            except FileNotFoundError:
+                now = None
+            if now is None or not os.path.samestat(now, self._identity):
                 raise DamagedSpool(f"the spool {self.directory} was removed or replaced: restart")
+            if adding is not None:
+                self.require_room(adding)
+                self._fit_reserve(now.st_size + adding)
+            elif self._is_short_of_room():
+                self._make_room()
             self._db.execute("BEGIN IMMEDIATE")
             with self._db:
                 yield self._db
 
     def require_room(self, size: int) -> None:
-        """Refuse mail before the disk is quite full: it takes room even to delete a message."""
         disk = os.fstatvfs(self._lock)
         # What is written goes to the log first, and then is copied to the database.
-        needed = 2 * size + min(RESERVE, disk.f_blocks * disk.f_frsize // 2)
+        needed = 2 * size + min(KEPT_FREE, disk.f_blocks * disk.f_frsize // 2)
         if disk.f_blocks and disk.f_bavail * disk.f_frsize < needed:
             raise SpoolError(errno.ENOSPC, f"the disk that holds {self.directory} is full")
 
@@ -141,16 +135,37 @@ class Database:
             if unused < 64:
                 return False
             with self._turn():
+                if short := self._is_short_of_room():
+                    self._make_room()
+                step = 32 if short else 1024
                 # A checkpoint must not wait for a reader while writers wait for us.
                 self._db.executescript(
-                    "PRAGMA incremental_vacuum(1024); PRAGMA wal_checkpoint(PASSIVE);"
+                    f"PRAGMA incremental_vacuum({step}); PRAGMA wal_checkpoint(PASSIVE);"
                 )
-                if unused < 1024 + 64:
+                if unused < step + 64 and not short:
                     self._db.executescript(
                         "PRAGMA busy_timeout = 0; PRAGMA wal_checkpoint(TRUNCATE);"
                         f"PRAGMA busy_timeout = {LOCK_TIMEOUT * 1000:.0f};"
                     )
-            return bool(unused >= 1024 + 64)
+                    self._reserve.fit(self._file.stat().st_size)
+            return bool(unused >= step + 64)
+
+    def _fit_reserve(self, content: int) -> None:
+        if time.monotonic() >= self._next_fitting or content > 2 * self._fitted_to:
+            self._next_fitting, self._fitted_to = time.monotonic() + 1, content
+            self._reserve.fit(content, shrink=False)
+
+    def _is_short_of_room(self) -> bool:
+        disk = os.fstatvfs(self._lock)
+        return self._was_refused or bool(disk.f_blocks and disk.f_bavail * disk.f_frsize < LOW)
+
+    def _make_room(self) -> None:
+        """Have the next transaction write over the log from its start, and so need no more."""
+        self._was_refused = False
+        freed = self._reserve.give_up()
+        with suppress(sqlite3.OperationalError):  # The database itself may have no room to grow.
+            self._db.executescript("PRAGMA wal_checkpoint(PASSIVE)")
+        self._reserve.lend_to_log(freed // 2)
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
@@ -172,6 +187,7 @@ class Database:
         try:
             yield
         except sqlite3.Error as error:
+            self._was_refused = _code(error) in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
             if _code(error) == sqlite3.SQLITE_FULL:
                 full = f"the disk that holds {self.directory} is full"
                 raise SpoolError(errno.ENOSPC, full) from error
@@ -192,21 +208,22 @@ class Database:
             why = f"cannot use the spool {self.directory}: {error.strerror}"
             raise SpoolError(error.errno, why) from error
 
-    def _check_format(self, db: sqlite3.Connection) -> None:
+    def _format_of(self, db: sqlite3.Connection) -> int:
         (application,) = db.execute("PRAGMA application_id").fetchone()
         (version,) = db.execute("PRAGMA user_version").fetchone()
-        if application != _APPLICATION:
+        if application != APPLICATION:
             raise SpoolError(f"{self._file} is not a pipeflow spool")
         if version > VERSION:
             raise SpoolError(
                 f"the spool {self.directory} is in format {version}, and this pipeflow reads "
                 f"format {VERSION}: upgrade pipeflow"
             )
+        return int(version)
 
     def _prepare(self) -> None:
         """Leave a sound database in place. It is built under another name, so never half made."""
         exists = self._file.exists()
-        if exists and self._is_sound():
+        if exists and self._bring_up_to_date():
             self._marker.unlink(missing_ok=True)
             return
         fresh = self.directory / "new.db"
@@ -215,9 +232,9 @@ class Database:
         os.close(open_private(fresh))  # SQLite gives its other files the same permissions.
         aside = self._set_aside() if exists else None
         with closing(_connect(fresh)) as db:
-            db.executescript(_SCHEMA)
+            db.executescript(SCHEMA)
             if aside is not None:
-                saved = salvage(self._file, db, BLOCK_BITS)
+                saved = salvage(self._file, db)
                 log.error("damaged spool set aside", kept_in=str(aside), messages_saved=saved)
         for stale in self.directory.glob("spool.db-*"):
             stale.unlink()
@@ -225,22 +242,25 @@ class Database:
         self._marker.unlink(missing_ok=True)
         sync_directory(self.directory)
 
-    def _is_sound(self) -> bool:
+    def _bring_up_to_date(self) -> bool:
+        """Returns False if the database is damaged."""
         size = self._file.stat().st_size
         if size < PAGE:
             return False
         try:
             with closing(_connect(self._file)) as db:
-                self._check_format(db)
-                if not _has_our_schema(db):
+                version = self._format_of(db)
+                suspect = size < _CHECKED_BELOW or self._marker.exists()
+                if suspect and db.execute("PRAGMA integrity_check(1)").fetchall() != [("ok",)]:
                     return False
-                if size < _CHECKED_BELOW or self._marker.exists():
-                    return bool(db.execute("PRAGMA integrity_check(1)").fetchall() == [("ok",)])
-                return True
+                if version < VERSION:
+                    migrate(db)
+                    log.info("spool migrated", spool=str(self.directory), format=VERSION)
+                return has_our_schema(db)
         except UnicodeDecodeError:  # SQLite's complaint quotes the damage.
             return False
         except sqlite3.DatabaseError as error:
-            if _is_damage(error) or _code(error) == sqlite3.SQLITE_ERROR:
+            if _is_damage(error) or _code(error) in _NOT_OUR_TABLES:
                 return False
             raise
 
@@ -269,13 +289,6 @@ def _connect(file: Path) -> sqlite3.Connection:
         db.close()
         raise
     return db
-
-
-def _has_our_schema(db: sqlite3.Connection) -> bool:
-    query = "SELECT sql FROM sqlite_master"
-    with closing(sqlite3.connect(":memory:")) as model:
-        model.executescript(_SCHEMA)
-        return set(model.execute(query)) <= set(db.execute(query))
 
 
 def _lenient(text: bytes) -> str:

@@ -9,44 +9,51 @@ import os
 import sqlite3
 import struct
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-PAGE = 4096
+from .format import FORMAT_1_COLUMNS, PAGE, link_bounces, rebuilt
+from .rows import BLOCK_BITS
+
 _TABLE_LEAF = 13
-_MAP_EVERY = PAGE // 5 + 1  # A pointer map has five bytes for each of the pages that follow it.
 _MAPPED_AS_FREE = 2
-_MOST_IN_LEAF, _LEAST_IN_LEAF = PAGE - 35, (PAGE - 12) * 32 // 255 - 23
+_LEAST_USABLE = PAGE - 255
+_VOTES = 200
 _LARGEST_ROW = 64 << 20
 _NUMBER, _NULL = (int, float), type(None)
-_MESSAGE = (_NULL, str, _NUMBER, _NUMBER, int, int, bytes, int, str, int, (str, _NULL))
+_MESSAGE = (
+    *(_NULL, str, _NUMBER, _NUMBER, int, int, bytes, int, str, int, (str, _NULL)),
+    *(str, int, int, _NULL, (int, _NULL)),  # Parts are left out: a relay will make them again.
+)
 _BLOCK = (_NULL, int, bytes)
 _NONSENSE = (IndexError, ValueError, struct.error)
 
 
-def salvage(damaged: Path, new: sqlite3.Connection, block_bits: int) -> int:
+def salvage(damaged: Path, new: sqlite3.Connection) -> int:
     """Copy what can be read into the empty spool `new`. Returns how many messages are whole."""
     with ExitStack() as files, new:
         new.execute("BEGIN")
         for key, row in _Pages(damaged, files).rows():
-            if _has_types(row, _MESSAGE):
-                table = "messages"
+            if _has_types(row, _MESSAGE) or _has_types(row, _MESSAGE[:FORMAT_1_COLUMNS]):
+                table, values = "messages", rebuilt((key, *row[1:]))
             elif _has_types(row, _BLOCK) and zlib.crc32(row[2]) == row[1]:
-                table = "blocks"
+                table, values = "blocks", (key, *row[1:])
             else:
                 continue
-            marks = ",".join("?" * len(row))
-            new.execute(f"INSERT OR IGNORE INTO {table} VALUES ({marks})", (key, *row[1:]))
+            marks = ",".join("?" * len(values))
+            new.execute(f"INSERT OR IGNORE INTO {table} VALUES ({marks})", values)
         new.execute(
-            f"DELETE FROM blocks WHERE key >> {block_bits} NOT IN (SELECT key FROM messages)"
+            f"DELETE FROM blocks WHERE key >> {BLOCK_BITS} NOT IN (SELECT key FROM messages)"
         )
         new.execute(
             "UPDATE messages AS m SET state = 'damaged' WHERE size != ("
-            f"SELECT total(length(data)) FROM blocks WHERE key >= m.key << {block_bits} "
-            f"AND key < (m.key + 1) << {block_bits})"
+            f"SELECT total(length(data)) FROM blocks WHERE key >= m.key << {BLOCK_BITS} "
+            f"AND key < (m.key + 1) << {BLOCK_BITS})"
         )
+        link_bounces(new)
         (whole,) = new.execute("SELECT count(*) FROM messages WHERE state != 'damaged'").fetchone()
     return int(whole)
 
@@ -62,6 +69,7 @@ class _Pages:
         with suppress(FileNotFoundError):
             self._log = files.enter_context(log.open("rb")).fileno()
             self._index_log()
+        self._usable = self._usable_size()
 
     def rows(self) -> Iterator[tuple[int, list[Any]]]:
         """The key and the columns of each row, of whatever table."""
@@ -70,10 +78,24 @@ class _Pages:
         for number in range(2, self._count + 1):
             page = self._read(number)
             if page[0] == _TABLE_LEAF and not self._is_free(number, free):
-                cells = min(int.from_bytes(page[3:5]), PAGE // 4)
-                for position in struct.unpack_from(f">{cells}H", page, 8):
+                for position in _cells(page):
                     with suppress(*_NONSENSE):
                         yield self._row(page, position)
+
+    def _usable_size(self) -> int:
+        """Some builds of SQLite keep the last bytes of each page. Only the header says how many.
+
+        But a leaf is filled from its usable end, so the leaves can vote on where that is.
+        """
+        votes: Counter[int] = Counter()
+        for number in range(2, self._count + 1):
+            if (page := self._read(number))[0] == _TABLE_LEAF:
+                with suppress(*_NONSENSE):
+                    if _LEAST_USABLE <= (end := _end_of_content(page)) <= PAGE:
+                        votes[end] += 1
+            if votes.total() == _VOTES:
+                break
+        return max(votes, key=lambda end: (votes[end], end), default=PAGE)
 
     def _read(self, number: int) -> bytes:
         if not 0 < number <= self._count:
@@ -113,7 +135,8 @@ class _Pages:
 
     def _is_free(self, number: int, free_list: set[int]) -> bool:
         """The pointer map and the free list both say so, and either may be what was damaged."""
-        place = (number - 2) % _MAP_EVERY
+        # A pointer map has five bytes for each of the pages that follow it.
+        place = (number - 2) % (self._usable // 5 + 1)
         kind = self._read(number - place)[5 * (place - 1)] if place else 0
         return kind == _MAPPED_AS_FREE if 1 <= kind <= 5 else number in free_list
 
@@ -122,17 +145,36 @@ class _Pages:
         key, position = _varint(page, position)
         if size > min(_LARGEST_ROW, self._count * PAGE):
             raise ValueError(size)
-        here = size
-        if size > _MOST_IN_LEAF:
-            here = _LEAST_IN_LEAF + (size - _LEAST_IN_LEAF) % (PAGE - 4)
-            here = here if here <= _MOST_IN_LEAF else _LEAST_IN_LEAF
+        here, usable = size, self._usable
+        if size > (most := usable - 35):
+            least = (usable - 12) * 32 // 255 - 23
+            here = least + (size - least) % (usable - 4)
+            here = here if here <= most else least
         record = bytearray(page[position : position + here])
         following = page[position + here : position + here + 4]
         while len(record) < size:
             overflow = self._read(int.from_bytes(following))
             following = overflow[:4]
-            record += overflow[4:]
+            record += overflow[4:usable]
         return key, _columns(bytes(record[:size]))
+
+
+def _cells(leaf: bytes) -> tuple[int, ...]:
+    return struct.unpack_from(f">{min(int.from_bytes(leaf[3:5]), PAGE // 4)}H", leaf, 8)
+
+
+def _end_of_content(leaf: bytes) -> int:
+    """Where the last cell or free block ends. Raises ValueError if a row's overflow hides that."""
+    last, free, free_end = max(_cells(leaf)), int.from_bytes(leaf[1:3]), 0
+    while free > free_end:
+        following, size = struct.unpack_from(">HH", leaf, free)
+        free, free_end = following, free + size
+    if free_end > last:
+        return free_end
+    size, position = _varint(leaf, last)
+    if size > _LEAST_USABLE - 35:
+        raise ValueError(size)
+    return _varint(leaf, position)[1] + size
 
 
 def _columns(record: bytes) -> list[Any]:

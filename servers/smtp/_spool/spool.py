@@ -5,38 +5,23 @@ import os
 import sqlite3
 import time
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
-from .._body import BLOCK, LargeBody
-from .._errors import DamagedMessage, Outcome, SpoolError
-from .._message import Message, pack_envelope, unpack_envelope
-from .database import BLOCK_BITS, Database
+from .._errors import DamagedMessage
+from .._message import Message, pack_envelope
+from .._patterns import Domains, domain_of
+from .database import Database
+from .entries import ENTRY_COLUMNS, Entry, Filter, entry_of
+from .format import NOT_QUEUED
+from .notes import ask_for_retry, recall
+from .rows import IN_LIST, SpooledBody, destination_of, insert, read_envelope, restore, waiting
 
-QUEUED = Outcome("queued")
-IN_LIST = "IN (SELECT value FROM json_each(?))"
-RETRY_NOTE = b"retry"
-_ROWS_AT_ONCE = 128
-_STATES = ("queued", "failed", "damaged")
-
-
-@dataclass(frozen=True)
-class Entry:
-    """A spooled message without its body. Times are seconds since the epoch.
-
-    `state` is queued, sending, deferred, failed or damaged; `recipients` has each one's own.
-    """
-
-    id: str
-    state: str
-    sender: str
-    recipients: dict[str, Outcome]
-    size: int
-    arrived: float
-    attempts: int
-    next_attempt: float | None
+_AT_ONCE = 1000  # Messages in one transaction, so that a million do not keep the receiver out.
+_GIVEN_UP = ("failed", "damaged")
+_WITH_PARTS = f"(key {IN_LIST} OR part_of {IN_LIST})".replace("?", "?1")
 
 
 class Stats(NamedTuple):
@@ -50,7 +35,8 @@ class Stats(NamedTuple):
 class Spool:
     """A directory of mail that any number of processes may use at once. The caller closes it.
 
-    The methods block, may be called from any thread, and raise SpoolError.
+    The methods block, may be called from any thread, and raise SpoolError. Those that take `ids`
+    and `only` act on the messages that have those ids and pass that filter, and return their ids.
     """
 
     def __init__(self, path: str | os.PathLike[str], *, create: bool = True) -> None:
@@ -68,174 +54,181 @@ class Spool:
 
     def add(self, *messages: Message) -> None:
         """Store all of `messages` with one sync, or none of them."""
-        with self.database.writing() as db:
-            self.database.require_room(sum(message.size for message in messages))
+        with self.database.writing(adding=sum(message.size for message in messages)) as db:
             insert(db, messages)
 
-    def entries(self) -> Iterator[Entry]:
+    def entries(self, only: Filter | None = None) -> Iterator[Entry]:
         """Every message, oldest first. No lock is held between steps."""
-        key = 0
-        while rows := self._entries("key > ? ORDER BY key LIMIT 500", key):
-            key = rows[-1][0]
-            yield from (entry for _, entry in rows)
+        for some in self._find(None, only):
+            yield from some.values()
 
     def get(self, id: str) -> tuple[Entry, Message]:
         """Raises KeyError if there is no such message."""
-        with self.database.reading() as db:
-            for key, entry in self._entries("id = ? LIMIT 1", id):
-                query = "SELECT size, ascii, envelope, checksum FROM messages WHERE key = ?"
-                for size, ascii, envelope, checksum in db.execute(query, (key,)).fetchall():
-                    body = SpooledBody(self.database, key, size, ascii)
-                    return entry, restore(envelope, checksum, body)
+        query = "SELECT size, ascii, envelope, checksum FROM messages WHERE key = ?"
+        for some in self._find([id], None):
+            for key, entry in some.items():
+                with self.database.reading() as db:
+                    for size, ascii, envelope, checksum in db.execute(query, (key,)).fetchall():
+                        body = SpooledBody(self.database, key, size, ascii)
+                        return entry, restore(envelope, checksum, body)
         raise KeyError(id)
 
-    def retry(self, ids: Iterable[str] | None = None) -> set[str]:
-        """Make messages due now, by default all that are not failed. Returns the ids it found.
+    def retry(
+        self, ids: Iterable[str] | None = None, only: Filter | None = None, *, failed: bool = False
+    ) -> set[str]:
+        """Make messages due now. Those on hold stay so.
 
-        A failed message that is named starts afresh, for the recipients who never got it.
+        A failed message starts afresh, for the recipients who never got it, if it is named, by its
+        id or its state, or with `failed`. Its bounce is no longer true, and is deleted if unsent.
         """
-        now = time.time()
-        where = "state NOT IN ('failed', 'damaged')" if ids is None else f"id {IN_LIST}"
-        with self.database.writing() as db:
-            found = db.execute(
-                f"SELECT key, id, state, outcomes FROM messages WHERE {where}",
-                () if ids is None else (json.dumps(list(ids)),),
-            ).fetchall()
-            for key, _, state, stored in found:
-                if state == "queued":
-                    db.execute("UPDATE messages SET due = min(due, ?) WHERE key = ?", (now, key))
-                elif state in _STATES:
-                    fates = load_outcomes(stored).items()
-                    done = {to: fate for to, fate in fates if fate.state == "delivered"}
-                    db.execute(
-                        "UPDATE messages SET state = 'queued', due = ?, arrived = ?, "
-                        "attempts = 0, outcomes = ? WHERE key = ?",
-                        (now, now, json.dumps(done), key),
-                    )
-        for relay in self.path.glob("relays/*"):
-            _leave_note(relay, RETRY_NOTE)
-        return {row[1] for row in found}
+        named = ids is not None or bool(only and only.states)
+        left_out = () if named else ("held",) if failed else ("held", *_GIVEN_UP)
+        found: set[str] = set()
+        for some in self._find(ids, only, left_out):
+            with self.database.writing() as db:
+                keys, now = json.dumps(list(some)), time.time()
+                db.execute(
+                    "UPDATE messages SET state = 'queued', due = min(due, ?2) "
+                    f"WHERE {_WITH_PARTS} AND state = 'deferred'",
+                    (keys, now),
+                )
+                untrue: list[tuple[int, str]] = []
+                for key in [key for key, entry in some.items() if entry.state in _GIVEN_UP]:
+                    untrue += _start_afresh(db, key, now)
+            recall(self.path, untrue)
+            for key, _ in untrue if ids is None else ():
+                some.pop(key, None)
+            found.update(entry.id for entry in some.values())
+        ask_for_retry(self.path)
+        return found
 
-    def delete(self, ids: Iterable[str]) -> set[str]:
-        """Remove messages, and return the ids it found. Only one already on the wire still goes."""
-        with self.database.writing() as db:
-            query = f"SELECT key, id, state FROM messages WHERE id {IN_LIST}"
-            found = db.execute(query, (json.dumps(list(ids)),)).fetchall()
-            keys = json.dumps([row[0] for row in found])
-            db.execute(f"DELETE FROM messages WHERE key {IN_LIST}", (keys,))
-        for key, _, state in found:
-            if state not in _STATES:
-                _leave_note(self.path / "relays" / state, b"%d" % key)
+    def hold(self, ids: Iterable[str] | None = None, only: Filter | None = None) -> set[str]:
+        """Keep messages from being sent, or given up. Only one already on the wire still goes."""
+        return self._set_held(self._find(ids, only, _GIVEN_UP), True)
+
+    def release(self, ids: Iterable[str] | None = None, only: Filter | None = None) -> set[str]:
+        """End the hold on messages, and make them due now."""
+        not_held = ("queued", "sending", "deferred", *_GIVEN_UP)
+        return self._set_held(self._find(ids, only, not_held if ids is None else ()), False)
+
+    def delete(self, ids: Iterable[str] | None, only: Filter | None = None) -> set[str]:
+        """Remove messages. Only one already on the wire still goes.
+
+        With a filter by domain, a message stays for those who wait for it in other domains.
+        """
+        found: set[str] = set()
+        for some in self._find(ids, only):
+            with self.database.writing() as db:
+                changed, whole = _states(db, some), list(some)
+                if only and (domains := only.domains):
+                    shared = [key for key in some if len(some[key].recipients) > 1]
+                    trimmed = {key for key in shared if _drop_recipients(db, key, domains)}
+                    whole = [key for key in whole if key not in trimmed]
+                db.execute(f"DELETE FROM messages WHERE {_WITH_PARTS}", (json.dumps(whole),))
+            recall(self.path, changed)
+            found.update(entry.id for entry in some.values())
         while self.database.reclaim():
             pass
-        return {row[1] for row in found}
+        return found
 
     def stats(self) -> Stats:
         dead = "('failed', 'damaged')"
         with self.database.reading() as db:
             total, failed, oldest = db.execute(
-                f"SELECT (SELECT count(*) FROM messages), "
-                f"(SELECT count(*) FROM messages WHERE state IN {dead}), "
+                "SELECT (SELECT count(*) FROM messages) "
+                "- (SELECT count(*) FROM messages WHERE part_of IS NOT NULL), "
+                f"(SELECT count(*) FROM messages WHERE {NOT_QUEUED} AND state IN {dead}), "
                 f"(SELECT arrived FROM messages WHERE state NOT IN {dead} ORDER BY key LIMIT 1)"
             ).fetchone()
         age = 0.0 if oldest is None else max(0.0, time.time() - oldest)
         return Stats(total - failed, age, failed)
 
-    def _entries(self, where: str, value: object) -> list[tuple[int, Entry]]:
-        with self.database.reading() as db:
-            rows = db.execute(
-                "SELECT key, id, state, envelope, checksum, outcomes, size, arrived, attempts, due "
-                f"FROM messages WHERE {where}",
-                (value,),
-            ).fetchall()
-        return [(row[0], _entry(row[1:])) for row in rows]
+    def _set_held(self, chosen: Iterable[dict[int, Entry]], held: bool) -> set[str]:
+        found: set[str] = set()
+        for some in chosen:
+            with self.database.writing() as db:
+                keys = json.dumps(list(some))
+                if not held:
+                    db.execute(
+                        "UPDATE messages SET state = 'queued', due = min(due, ?2) "
+                        f"WHERE {_WITH_PARTS} AND held AND state = 'deferred'",
+                        (keys, time.time()),
+                    )
+                db.execute(f"UPDATE messages SET held = ?2 WHERE {_WITH_PARTS}", (keys, held))
+                changed = _states(db, some) if held else []
+            recall(self.path, changed)
+            found.update(entry.id for entry in some.values())
+        return found
 
-
-class SpooledBody(LargeBody):
-    """A body that stays in the database until it is read."""
-
-    def __init__(self, database: Database, key: int, size: int, ascii: int) -> None:
-        self._database = database
-        self._first = key << BLOCK_BITS
-        self.size = size
-        self.ascii = bool(ascii)
-
-    def blocks(self) -> Iterator[bytes]:
-        for position, start in enumerate(range(0, self.size, BLOCK)):
-            with self._database.reading() as db:
-                query = "SELECT data, checksum FROM blocks WHERE key = ?"
-                rows = db.execute(query, (self._first + position,)).fetchall()
-            data, checksum = rows[0] if rows else (None, None)
-            yield verified(data, checksum, min(BLOCK, self.size - start))
-
-
-def insert(db: sqlite3.Connection, messages: Sequence[Message]) -> None:
-    """Add messages within a transaction, in few statements: each costs a wait for the GIL."""
-    (last,) = db.execute("SELECT coalesce(max(seq), 0) FROM sqlite_sequence").fetchone()
-    now = time.time()
-    rows: list[tuple[object, ...]] = []
-    blocks: list[tuple[object, ...]] = []
-    for key, message in enumerate(messages, last + 1):
-        envelope, size = pack_envelope(message), message.size
-        if size > BLOCK << BLOCK_BITS:
-            raise SpoolError(f"a message of {size} bytes is too large for the spool")
-        rows.append(
-            (key, message.id, now, now, size, message.ascii, envelope, zlib.crc32(envelope))
+    def _find(
+        self, ids: Iterable[str] | None, only: Filter | None, left_out: Container[str] = ()
+    ) -> Iterator[dict[int, Entry]]:
+        """Entries by their keys, some at a time. Mail that arrives meanwhile is left out."""
+        where, values = only.narrowing() if only else ("1", [])
+        wanted = None if ids is None else set(ids)
+        if wanted is not None and len(wanted) <= _AT_ONCE:
+            where, values = f"{where} AND id {IN_LIST}", [*values, json.dumps(list(wanted))]
+        query = (
+            f"SELECT key, {ENTRY_COLUMNS} FROM messages m WHERE key > ? AND key <= ? "
+            f"AND part_of IS NULL AND {where} ORDER BY key LIMIT {_AT_ONCE}"
         )
-        for position, data in enumerate(message.blocks(), key << BLOCK_BITS):
-            blocks.append((position, zlib.crc32(data), data))
-            if size > BLOCK:
-                _insert_rows(db, "blocks", blocks)
-                blocks.clear()
-    _insert_rows(db, "blocks", blocks)
-    _insert_rows(db, "messages (key, id, arrived, due, size, ascii, envelope, checksum)", rows)
+        with self.database.reading() as db:
+            after, (last,) = 0, db.execute("SELECT max(key) FROM messages").fetchone()
+        while True:
+            with self.database.reading() as db:
+                rows = db.execute(query, (after, last, *values)).fetchall()
+            if not rows:
+                return
+            after = rows[-1][0]
+            entries = ((r[0], entry_of(r[1:])) for r in rows if wanted is None or r[1] in wanted)
+            some = {
+                key: entry
+                for key, entry in entries
+                if entry.state not in left_out and (only is None or only.admits(entry))
+            }
+            if some:
+                yield some
 
 
-def verified(data: object, checksum: object, size: int | None = None) -> bytes:
-    if not isinstance(data, bytes) or size not in (None, len(data)):
-        raise DamagedMessage("part of the message is missing from the spool")
-    if zlib.crc32(data) != checksum:
-        raise DamagedMessage("the message does not match its checksum")
-    return data
+def _states(db: sqlite3.Connection, keys: Iterable[int]) -> list[tuple[int, str]]:
+    query = f"SELECT key, state FROM messages WHERE {_WITH_PARTS}"
+    return db.execute(query, (json.dumps(list(keys)),)).fetchall()
 
 
-def restore(envelope: object, checksum: object, body: bytes | LargeBody) -> Message:
-    return unpack_envelope(verified(envelope, checksum), body)
-
-
-def load_outcomes(stored: str | None) -> dict[str, Outcome]:
+def _start_afresh(db: sqlite3.Connection, key: int, now: float) -> list[tuple[int, str]]:
+    """Returns the key and state of each bounce that it has deleted."""
     try:
-        return {to: Outcome(*fate) for to, fate in json.loads(stored).items()} if stored else {}
-    except (AttributeError, TypeError, ValueError):
-        raise DamagedMessage("the record of the message's recipients is damaged") from None
+        message, outcomes = read_envelope(db, key)
+    except (KeyError, DamagedMessage):
+        return []
+    done = {to: fate for to, fate in outcomes.items() if fate.state == "delivered"}
+    if not db.execute(
+        "UPDATE messages SET state = 'queued', due = ?1, arrived = ?1, attempts = 0, "
+        "outcomes = ?2, destination = ?3, route = 0, held = 0 "
+        "WHERE key = ?4 AND state IN ('failed', 'damaged')",
+        (now, json.dumps(done), destination_of(waiting(message.recipients, done)), key),
+    ).rowcount:
+        return []
+    bounces = db.execute("SELECT key, state FROM messages WHERE bounce_of = ?", (key,)).fetchall()
+    db.execute("DELETE FROM messages WHERE bounce_of = ?", (key,))
+    return bounces
 
 
-def _entry(row: Sequence[Any]) -> Entry:
-    id, state, envelope, checksum, stored, size, arrived, attempts, due = row
-    try:
-        message, outcomes = restore(envelope, checksum, b""), load_outcomes(stored)
-    except DamagedMessage:
-        return Entry(id, "damaged", "", {}, size, arrived, attempts, None)
-    next_attempt = due if state == "queued" else None
-    if state not in _STATES:
-        state = "sending"
-    elif state == "queued" and attempts:
-        state = "deferred"
-    recipients = {to: outcomes.get(to, QUEUED) for to in message.recipients}
-    return Entry(id, state, message.sender, recipients, size, arrived, attempts, next_attempt)
-
-
-def _insert_rows(db: sqlite3.Connection, table: str, rows: Sequence[tuple[object, ...]]) -> None:
-    for start in range(0, len(rows), _ROWS_AT_ONCE):
-        some = rows[start : start + _ROWS_AT_ONCE]
-        marks = ",".join([f"({','.join('?' * len(some[0]))})"] * len(some))
-        db.execute(f"INSERT INTO {table} VALUES {marks}", [value for row in some for value in row])
-
-
-def _leave_note(relay: Path, note: bytes) -> None:
-    try:
-        fd = os.open(relay, os.O_WRONLY | os.O_APPEND)
-    except FileNotFoundError:
-        return  # That relay has just ended.
-    with open(fd, "wb") as file:
-        file.write(note + b"\n")
+def _drop_recipients(db: sqlite3.Connection, key: int, domains: Domains) -> bool:
+    """Take `domains` out of a row and its parts. Returns whether anyone is left waiting for it."""
+    with suppress(KeyError, DamagedMessage):
+        message, outcomes = read_envelope(db, key)
+        kept = [to for to in message.recipients if domain_of(to) not in domains]
+        if rest := waiting(kept, outcomes):
+            envelope = pack_envelope(message.replace(recipients=kept))
+            db.execute(
+                "UPDATE messages SET envelope = ?, checksum = ?, destination = ? WHERE key = ?",
+                (envelope, zlib.crc32(envelope), destination_of(rest), key),
+            )
+            for (part,) in db.execute(
+                "SELECT key FROM messages WHERE part_of = ?", (key,)
+            ).fetchall():
+                if not _drop_recipients(db, part, domains):
+                    db.execute("DELETE FROM messages WHERE key = ?", (part,))
+            return True
+    return False

@@ -1,0 +1,278 @@
+"""One route's mail, from when it is claimed until its fate has been recorded."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from contextvars import copy_context
+from typing import Any
+
+import pipeflow as pf
+from pipeflow.extend import Bell
+
+from .._errors import (
+    LoginDemanded,
+    Reject,
+    SpoolError,
+    TooManyConnections,
+    Undelivered,
+    Unreachable,
+    Withdrawn,
+    causes,
+    log_in_context,
+)
+from .._message import Message
+from .._protocol.client import Delivery
+from .attempts import ClaimedMessage
+from .backoff import HopBackoff
+from .claims import MAX_BYTES_AT_ONCE, Demand
+from .picking import Rotation
+from .shares import LATE, SLOW, Shares
+
+FEWEST_AHEAD, MOST_AHEAD = 4, 1024
+MAX_OPEN = 4096
+
+
+class Lane:
+    """One destination's claimed messages, and how many more of its own are in the pipeline."""
+
+    __slots__ = ("has_turn", "name", "open", "ready")
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.ready: deque[ClaimedMessage] = deque()
+        self.open = 0
+        self.has_turn = False
+
+
+class RouteQueue:
+    """`deal` writes claimed messages, a destination at a time. The recorder does the rest.
+
+    `wake(urgent)` tells the recorder that there is a result to record, or that more is needed.
+    Without `shares`, any destination may fill the pipeline.
+    """
+
+    def __init__(
+        self,
+        backoff: HopBackoff,
+        shares: Shares | None,
+        wake: Callable[[bool], None],
+        *,
+        once: bool,
+        access_log: bool,
+    ) -> None:
+        self.backoff = backoff
+        self.number = 0
+        self.finished: list[ClaimedMessage] = []
+        self.held_back: dict[int, None] = {}  # Refused for want of a login, the earliest first.
+        self.expiry_due = self.closed = self.ended = False
+        self._shares, self._wake, self._once, self._access_log = shares, wake, once, access_log
+        self._bell = Bell()
+        self._lanes: dict[str, Lane] = {}
+        self._turns: deque[Lane] = deque()  # Those that have a message, and room for it.
+        self._open: set[ClaimedMessage] = set()
+        self._prompt: set[ClaimedMessage] = set()  # Those of them that are not known to be slow.
+        self._most_prompt = shares.for_prompt if shares else MAX_OPEN + 1
+        self._rotation = Rotation()
+        self._dealt = self._slow_room = self._room_if_quick = 0
+        self._ahead = FEWEST_AHEAD
+        self._backlog = True
+
+    @property
+    def under_way(self) -> bool:
+        return bool(self._open or self._turns)
+
+    @property
+    def busy(self) -> bool:
+        return self._ahead > FEWEST_AHEAD or bool(self.finished)
+
+    @property
+    def only_waiting(self) -> bool:
+        """Whether there is mail in the pipeline, and none of it has come as far as `smtp`."""
+        return bool(self._open) and all(claim.delivery is None for claim in self._open)
+
+    async def deal(self, io: pf.IO[Any, Message]) -> None:
+        """Write messages until the queue is closed or the run stops, and wait for their fates."""
+        window, ours = pf.Window(io, MAX_OPEN, self._on_settled), copy_context()
+        while not (io.stopping or self.closed):
+            if not self._turns or len(self._prompt) >= self._most_prompt:
+                await io.wait(self._bell)
+            elif (claim := self._next()) is not None:
+                receipt = await window.receipt(claim, ours.copy())
+                try:
+                    await io.output(claim.message, receipt=receipt)
+                except pf.EndOfFile:
+                    break
+        self.close()
+        io.sever_output()
+        await window.drain()
+        self.ended = True
+        self._wake(True)
+
+    def close(self) -> None:
+        self.closed = True
+        self.put_back()
+        self._bell.ring()
+
+    def put_back(self) -> None:
+        """Return to the spool all that has been claimed and not yet written."""
+        self._turns.clear()
+        for lane in list(self._lanes.values()):
+            while lane.ready:
+                self._withdraw(lane.ready.popleft())
+            lane.has_turn = False
+            self._review(lane)
+
+    def demand(self) -> Demand:
+        """Claim ahead only what will soon be sent, so that another relay can have the rest."""
+        dealt, self._dealt = self._dealt, 0
+        self._ahead = self._room_if_quick = min(max(4 * dealt, FEWEST_AHEAD), MOST_AHEAD)
+        slow = self._notice_delays()
+        if self.closed:
+            wanted = 0
+        elif self.backoff.down:
+            wanted = 0 if self.under_way or self.backoff.pausing or self._once else 1
+        else:
+            ready = [claim for lane in self._turns for claim in lane.ready]
+            wanted = self._ahead - len(ready)
+            if sum(claim.weight for claim in ready) > MAX_BYTES_AT_ONCE:
+                wanted, self._room_if_quick = 0, 1
+            wanted = max(wanted, FEWEST_AHEAD - len(self._turns), 0)  # For a newcomer.
+        return Demand(self.number, wanted, self._room, slow, self._rotation)
+
+    def supplied(self, demand: Demand) -> None:
+        self._backlog = demand.backlog
+        for claim in demand.claims:
+            if (lane := self._lanes.get(claim.destination)) is None:
+                lane = self._lanes[claim.destination] = Lane(claim.destination)
+            lane.ready.append(claim)
+            if not lane.has_turn:
+                self._review(lane)
+        if self.closed or (self.backoff.down and self.backoff.pausing):
+            self.put_back()
+        if self._turns:
+            self._bell.ring()
+
+    def recorded(self, claims: list[ClaimedMessage]) -> None:
+        for claim in claims:
+            if claim.result == "deferred" and isinstance(claim.error, LoginDemanded):
+                self.held_back[claim.key] = None
+
+    def _room(self, destination: str) -> int:
+        """How many more to claim. It is called in the spool's thread."""
+        shares, lane = self._shares, self._lanes.get(destination)
+        ready = len(lane.ready) if lane else 0
+        if shares is None or shares.is_quick(destination):
+            return self._room_if_quick - ready
+        room = max(shares.limit(destination), FEWEST_AHEAD) - ready
+        if destination in shares.slow:
+            room = max(min(room, self._slow_room), 0)
+            self._slow_room -= room
+        return room
+
+    def _notice_delays(self) -> set[str]:
+        """Returns the slow destinations."""
+        if (shares := self._shares) is None:
+            return set()
+        now = time.monotonic()
+        for claim in [claim for claim in self._open if now - claim.began >= LATE]:
+            self._prompt.discard(claim)
+            if now - claim.began >= SLOW and not claim.is_slow:
+                claim.is_slow = True  # Once only: the domain's other mail may show it to be quick.
+                shares.note(claim.destination, now - claim.began)
+                self._review(self._lanes[claim.destination])
+        slow = [lane for lane in self._lanes.values() if lane.name in shares.slow]
+        self._slow_room = shares.slow_window - sum(lane.open + len(lane.ready) for lane in slow)
+        return shares.slow
+
+    def _next(self) -> ClaimedMessage | None:
+        lane, shares = self._turns.popleft(), self._shares
+        lane.has_turn = False
+        if shares and lane.open >= shares.limit(lane.name):
+            return None  # It has been found slow since it got its turn.
+        claim = lane.ready.popleft()
+        if claim.key in claim.notes.recalled:
+            self._withdraw(claim)
+            self._review(lane)
+            return None
+        lane.open += 1
+        self._open.add(claim)
+        if not (shares and lane.name in shares.slow):
+            self._prompt.add(claim)
+        self._review(lane)
+        self._dealt += 1
+        if self._backlog and (self._dealt == self._ahead // 2 or not (lane.ready or self._turns)):
+            self._wake(True)
+        return claim
+
+    def _review(self, lane: Lane) -> None:
+        """Give a lane a turn if it can use one, or forget it if it is empty."""
+        if not lane.ready:
+            if not lane.open:
+                del self._lanes[lane.name]
+        elif not lane.has_turn and not (
+            self._shares and lane.open >= self._shares.limit(lane.name)
+        ):
+            lane.has_turn = True
+            self._turns.append(lane)
+
+    def _withdraw(self, claim: ClaimedMessage) -> None:
+        claim.error = Withdrawn()
+        self.finished.append(claim)
+
+    def _on_settled(self, receipt: pf.Receipt) -> None:
+        claim: ClaimedMessage = receipt.tag
+        error = claim.error = receipt.error and _meaning_of(receipt.error, claim.delivery)
+        if error is None and not receipt.reached_end:
+            claim.error = Reject(550, "5.7.1 the message was dropped by a filter")
+        elif self._access_log if error is None else isinstance(error, Undelivered):
+            _log_deliveries(receipt, claim)
+        self.finished.append(claim)
+        self._open.remove(claim)
+        self._prompt.discard(claim)
+        if self._shares and (seconds := time.monotonic() - claim.began) >= 0:
+            self._shares.note(claim.destination, seconds)
+        lane = self._lanes[claim.destination]
+        lane.open -= 1
+        self._review(lane)
+        if isinstance(error, Unreachable):
+            self.expiry_due |= self.backoff.failed(error)
+            if self.backoff.down:
+                self.put_back()
+        elif self.backoff.fault is not None and not isinstance(error, Withdrawn):
+            self.backoff.succeeded()
+        if self._turns:
+            self._bell.ring()
+        # A relay that has caught up lets results gather: each of its syncs holds the receiver up.
+        self._wake(not self._open and (self._backlog or self._once))
+
+
+def _log_deliveries(receipt: pf.Receipt, claim: ClaimedMessage) -> None:
+    """One line for each reply with which the next hop took the message."""
+    event, id = "message delivered", claim.message.id
+    if claim.delivery is None:  # The flow is the user's own.
+        if claim.error is None:
+            log_in_context(receipt, event, id=id, to=",".join(claim.message.recipients))
+        return
+    by_reply: dict[str, list[str]] = {}
+    for to, fate in claim.delivery.outcomes.items():
+        if fate.state == "delivered":
+            by_reply.setdefault(fate.reason, []).append(to)
+    for reply, names in by_reply.items():
+        log_in_context(receipt, event, id=id, to=",".join(names), reply=reply)
+
+
+def _meaning_of(error: BaseException, delivery: Delivery | None) -> BaseException:
+    """The error by which the spool should go. A stop is no attempt, unless it cut one off."""
+    for cause in causes(error):
+        if (
+            isinstance(cause, pf.Unfinished)
+            and delivery
+            and (delivery.outcomes or delivery.committed)
+        ):
+            delivery.break_off("the relay was stopped", dot_sent=True)
+            return Withdrawn() if delivery.succeeded else Undelivered(delivery.outcomes)
+        if isinstance(cause, (TooManyConnections, pf.Unfinished)):
+            return Withdrawn()
+        if isinstance(cause, (Reject, SpoolError, Withdrawn)):
+            return cause
+    return error

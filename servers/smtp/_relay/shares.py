@@ -1,0 +1,78 @@
+"""How a route's connections are shared among its destinations, so that none holds up another.
+
+A destination that has been quick may use them all. One that is not known yet may use half. Those
+that have been slow have one key in the pool, and so between them always leave a connection free.
+"""
+
+from collections.abc import Hashable
+from typing import Any, Literal
+
+import pipeflow as pf
+
+from .._message import Message
+from .._spool.rows import destination_of
+
+PROCESSES = 8
+MAX_PROCESSES = 64  # Each is a connection to a server that is not ours.
+MAX_AUTO_PROCESSES = 100
+SLOW = 1.5  # Seconds for one delivery.
+LATE = 0.5  # After this long, a pool that may grow no longer counts a delivery against its size.
+_REMEMBERED = 50_000
+_UNLIMITED = 1 << 30
+_SLOW_KEY = "slow destinations"
+
+Processes = int | Literal["auto"] | None
+
+
+class Shares:
+    """With a number of `processes`, there are never more. With None, slow mail is not counted."""
+
+    def __init__(self, processes: Processes) -> None:
+        self.slow: set[str] = set()
+        self._quick: set[str] = set()
+        self._processes = processes
+        size = MAX_AUTO_PROCESSES if processes == "auto" else processes or PROCESSES
+        self.for_prompt = size if processes is None else _UNLIMITED
+        self._for_unknown = max(size // 2, 1)
+        self._for_slow = size if processes is None else max(size - 1, 1)
+        self.slow_window = 4 * size  # How much slow mail may be out of the spool.
+
+    def pool(self, process: pf.Flow[Message, Any], *, keyed: bool) -> pf.Flow[Message, Any]:
+        options: dict[str, Any] = {}
+        if self._processes == "auto":
+            options |= {"max_processes": MAX_AUTO_PROCESSES, "patience": SLOW if keyed else None}
+        elif self._processes is None and keyed:
+            options["max_processes"] = MAX_PROCESSES
+        size = self._processes or PROCESSES
+        return pf.pool(process, size, ordered=False, on_error="isolate", **options)
+
+    def key(self, message: Message) -> Hashable:
+        if self.slow and destination_of(message.recipients) in self.slow:
+            return _SLOW_KEY
+        return message.id, message.recipients
+
+    def limit(self, destination: str) -> int:
+        """How many of a destination's messages may be in the pool."""
+        if destination in self._quick:
+            return self.for_prompt
+        return self._for_slow if destination in self.slow else self._for_unknown
+
+    def is_quick(self, destination: str) -> bool:
+        return destination in self._quick
+
+    def note(self, destination: str, seconds: float) -> None:
+        """A delivery has taken so long."""
+        if seconds < SLOW:
+            if destination not in self._quick:
+                _move(destination, self.slow, self._quick)
+        elif destination not in self.slow:
+            _move(destination, self._quick, self.slow)
+            # Any of several domains may be to blame. Each will travel alone, until it is cleared.
+            self.slow.update(name for name in destination.split() if name not in self._quick)
+
+
+def _move(name: str, old: set[str], new: set[str]) -> None:
+    if len(new) >= _REMEMBERED:
+        new.clear()
+    old.discard(name)
+    new.add(name)

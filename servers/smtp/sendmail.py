@@ -1,0 +1,314 @@
+"""`pipeflow sendmail`: what cron, PHP and mail clients run. It hands a message to a receiver.
+
+It imports only the standard library, since a program may run it once for each message.
+"""
+
+import email.utils
+import getopt
+import os
+import pwd
+import re
+import smtplib
+import socket
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from typing import BinaryIO
+
+VARIABLE = "PIPEFLOW_SENDMAIL_TO"
+DEFAULT_SERVER = "127.0.0.1:2525"
+TIMEOUT = 300.0
+RESTART = 3.0  # How long to wait for a receiver that is not listening, as it may be restarting.
+MAX_SIZE = 1 << 30  # The receiver has a lower limit of its own.
+
+USAGE = f"""Usage: pipeflow sendmail [OPTIONS] [RECIPIENT]... < MESSAGE
+
+  Hand a message to the receiver at {VARIABLE}: HOST:PORT or a socket's
+  path, by default {DEFAULT_SERVER}. A link to pipeflow that is named sendmail
+  does the same.
+
+Options:
+  -t           Send to those in To, Cc and Bcc too.
+  -i, -oi      Do not take a line with only a dot for the end.
+  -f, -r FROM  The sender, to whom bounces go.  [default: your user name]
+  -F NAME      The sender's full name, if the message has no From.
+  -bs          Speak SMTP on standard input and output.
+  -bp          List the queue, as a link named mailq does.
+  -bv          Check the recipients, and send nothing.
+  -q           Try all the mail that waits now.
+
+  sendmail's other options are accepted, and have no effect.
+"""
+_OPTIONS = "A:B:b:C:cd:e:F:f:GgH:h:IiL:mN:nO:o:p:q:R:r:stUV:vX:x"
+_ACTS_AS = {"mailq": "p", "newaliases": "i"}
+_FIELD = re.compile(rb"([!-9;-~]+)[ \t]*:(.*\n(?:[ \t].*\n)*)")
+_LINE_END = re.compile(rb"\r{0,3}\n")
+_RECIPIENT_FIELDS = (b"to", b"cc", b"bcc")
+_LENIENT = {"strict": False} if getattr(email.utils, "supports_strict_parsing", False) else {}
+
+
+class Failure(Exception):
+    """The exit status, from sysexits.h, and what to say."""
+
+
+def main(arguments: Sequence[str], name: str = "sendmail") -> int:
+    try:
+        return _run(arguments, name)
+    except Failure as failure:
+        status, why = failure.args
+    except smtplib.SMTPResponseException as refusal:
+        status, why = _refused(refusal.smtp_code, refusal.smtp_error, os.EX_UNAVAILABLE).args
+    except OSError as error:
+        status, why = os.EX_TEMPFAIL, f"the mail may not have been sent: {error.strerror or error}"
+    except KeyboardInterrupt:
+        return 130
+    print(f"{name}: {why}", file=sys.stderr)
+    return int(status)
+
+
+def _run(arguments: Sequence[str], name: str) -> int:
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    # -q alone takes no value, so the word after it is not one.
+    words = ["-q " if word == "-q" else word for word in arguments[:end]]
+    try:
+        pairs, named = getopt.gnu_getopt([*words, *arguments[end:]], _OPTIONS, ["help"])
+    except getopt.GetoptError as error:
+        if list(arguments) != ["-h"]:
+            raise Failure(os.EX_USAGE, f"{error}; see --help") from None
+        pairs, named = [("--help", "")], []
+    options = {"-f" if flag == "-r" else flag: value for flag, value in pairs}
+    mode = "i" if "-I" in options else options.get("-b", _ACTS_AS.get(name, "m"))
+    if "--help" in options:
+        sys.stdout.write(USAGE)
+    elif "-q" in options or mode == "p":
+        with closing(_connect()) as client:
+            _ask_about_queue(client, "LIST" if mode == "p" else "RETRY")
+    elif mode == "s":
+        _pass_through()
+    elif mode in ("m", "v"):
+        dot_ends = "-i" not in options and ("-o", "i") not in pairs
+        return _submit(options, _addresses(named, os.EX_USAGE), dot_ends, check_only=mode == "v")
+    elif mode != "i":  # There is no database of aliases to build.
+        raise Failure(
+            os.EX_USAGE, f"-b{mode} is not supported; the server is `pipeflow serve smtp`"
+        )
+    return os.EX_OK
+
+
+def _submit(options: dict[str, str], to: list[str], dot_ends: bool, *, check_only: bool) -> int:
+    if not to and (check_only or "-t" not in options):
+        raise Failure(os.EX_USAGE, "name a recipient, or give -t to take them from the header")
+    user, full_name = _account()
+    given = options.get("-f", user).strip()
+    sender = "" if given in ("", "<>") else next(iter(_addresses([given], os.EX_USAGE)), "")
+    # All of it is read first: a cron job may take hours to write it.
+    fields, body = ([], b"") if check_only else _parts(_read(sys.stdin.buffer, dot_ends))
+    if "-t" in options:
+        to += _recipients_in(fields)
+        if not to:
+            raise Failure(os.EX_DATAERR, "the header has no recipient in To, Cc or Bcc")
+    with closing(_connect()) as client:
+        host = (
+            (client.helo_resp or client.ehlo_resp or b"localhost")
+            .split()[0]
+            .decode(errors="replace")
+        )
+        sender, user, *to = (a if "@" in a or not a else f"{a}@{host}" for a in (sender, user, *to))
+        name = options.get("-F", "" if "-f" in options else full_name)
+        text = _header(fields, name, sender or user, host) + b"\r\n" + body
+        refusals = _send(client, sender, list(dict.fromkeys(to)), None if check_only else text)
+        with suppress(OSError):  # The mail is safe, whatever happens now.
+            client.quit()
+    for refusal in refusals[:-1]:
+        print(f"sendmail: {refusal.args[1]}", file=sys.stderr)
+    if refusals:
+        raise refusals[-1]
+    return os.EX_OK
+
+
+def _send(client: smtplib.SMTP, sender: str, to: list[str], text: bytes | None) -> list[Failure]:
+    """Returns the refusals of those who will never get it. One that may pass stops it for all."""
+    declared = [f"SIZE={len(text)}"] if text and client.has_extn("size") else []
+    # BODY=8BITMIME is not declared, since a next hop that lacks it would then mean a bounce.
+    if not (sender + "".join(to)).isascii():
+        client.command_encoding = "utf-8"
+        declared.append("SMTPUTF8")
+    refusals: list[Failure] = []
+    while to:
+        code, reply = client.docmd("MAIL", " ".join([f"FROM:<{sender}>", *declared]))
+        if code != 250:
+            raise _refused(code, reply, os.EX_DATAERR)
+        accepted = 0
+        while to:
+            code, reply = client.docmd("RCPT", f"TO:<{to[0]}>")
+            if code == 452 and accepted:
+                break  # The rest go in another transaction.
+            about = f"{to.pop(0)}: "
+            if code < 300:
+                accepted += 1
+            elif code >= 500:
+                refusals.append(_refused(code, reply, os.EX_NOUSER, about))
+            else:
+                raise _refused(code, reply, os.EX_NOUSER, about)
+        code, reply = client.data(text) if accepted and text else client.rset()
+        if code != 250:
+            raise _refused(code, reply, os.EX_DATAERR)
+    return refusals
+
+
+def _refused(code: int, reply: bytes | str, status: int, about: str = "") -> Failure:
+    text = reply if isinstance(reply, str) else reply.decode(errors="replace")
+    if code < 500:
+        status = os.EX_TEMPFAIL
+    elif text.startswith("5.7.") or code == 530:
+        status = os.EX_NOPERM
+    return Failure(status, f"{about}{code} {' '.join(text.split())}")
+
+
+# The message
+
+
+def _read(file: BinaryIO, dot_ends: bool) -> bytes:
+    text = bytearray()
+    for line in iter(lambda: file.readline(MAX_SIZE) if dot_ends else file.read(1 << 20), b""):
+        if dot_ends and line.rstrip(b"\r\n") == b".":
+            break
+        text += line
+        if len(text) > MAX_SIZE:
+            raise Failure(os.EX_DATAERR, f"the message is larger than {MAX_SIZE >> 20} MiB")
+    if text.startswith((b"\xff\xfe", b"\xfe\xff")):
+        raise Failure(os.EX_DATAERR, "the message is in UTF-16, which mail cannot carry")
+    lines = _LINE_END.sub(b"\r\n", text.removeprefix(b"\xef\xbb\xbf"))
+    return lines if lines.endswith(b"\n") or not lines else lines + b"\r\n"
+
+
+def _parts(text: bytes) -> tuple[list[re.Match[bytes]], bytes]:
+    """The header's fields, and the body. There may be no header, or no blank line after it."""
+    fields, end = [], 0
+    if text.startswith(b"From ") and _FIELD.match(text, second := text.find(b"\n") + 1):
+        end = 0 if _FIELD.match(text) else second  # The separator of an mbox.
+    while field := _FIELD.match(text, end):
+        fields.append(field)
+        end = field.end()
+    return fields, text[end:].removeprefix(b"\r\n")
+
+
+def _recipients_in(fields: list[re.Match[bytes]]) -> list[str]:
+    resent = any(field[1].lower().startswith(b"resent-") for field in fields)
+    names = [b"resent-" + name if resent else name for name in _RECIPIENT_FIELDS]
+    values = (field[2].replace(b"\r\n", b"") for field in fields if field[1].lower() in names)
+    return _addresses([value.decode(errors="surrogateescape") for value in values], os.EX_DATAERR)
+
+
+def _addresses(lists: Sequence[str], status: int) -> list[str]:
+    found = []
+    for text in lists:
+        try:
+            some = [
+                address for _, address in email.utils.getaddresses([text], **_LENIENT) if address
+            ]
+        except RecursionError:
+            some = []
+        broken = "\n" in text or "\r" in text or ("@" in text and not some)
+        if broken or not all(address.isprintable() for address in some):
+            raise Failure(status, f"cannot read the addresses in {text.strip()[:200]!r}")
+        found += some
+    return found
+
+
+def _header(fields: list[re.Match[bytes]], full_name: str, author: str, host: str) -> bytes:
+    """With what it lacks, and without the blind copies."""
+    names, added = {field[1].lower() for field in fields}, []
+    if b"from" not in names:
+        name = " ".join(os.fsencode(full_name).decode(errors="replace").split())
+        shown = email.utils.formataddr((name, "-")).removesuffix("-").removesuffix("<->")
+        added.append(f"From: {shown}<{author}>" if shown else f"From: {author}")
+    if b"date" not in names:
+        added.append(f"Date: {email.utils.formatdate(localtime=True)}")
+    if b"message-id" not in names:
+        added.append(f"Message-ID: <{os.urandom(12).hex()}@{host}>")
+    kept = [field[0] for field in fields if field[1].lower() not in (b"bcc", b"resent-bcc")]
+    return b"".join([*kept, *(f"{line}\r\n".encode() for line in added)])
+
+
+def _account() -> tuple[str, str]:
+    try:
+        entry = pwd.getpwuid(os.getuid())
+    except KeyError:  # A container may run as a user who has no name.
+        return f"uid-{os.getuid()}", ""
+    return entry.pw_name, entry.pw_gecos.partition(",")[0]
+
+
+# The receiver
+
+
+def _dial() -> socket.socket:
+    where = os.environ.get(VARIABLE) or DEFAULT_SERVER
+    found = re.fullmatch(r"\[?([\w.:%-]+?)\]?:([0-9]{1,5})", where)
+    is_path = "/" in where or where.startswith("unix:") or (not found and os.path.exists(where))
+    if not is_path and not (found and 0 < int(found[2]) < 65536):
+        raise Failure(os.EX_CONFIG, f"{VARIABLE} is HOST:PORT or a socket's path, not {where!r}")
+    deadline = time.monotonic() + RESTART
+    while True:
+        try:
+            if found and not is_path:
+                return socket.create_connection((found[1], int(found[2])), TIMEOUT)
+            with socket.socket(socket.AF_UNIX) as sock:
+                sock.connect(where.removeprefix("unix:"))
+                sock.settimeout(TIMEOUT)
+                return sock.dup()
+        except OSError as error:
+            absent = isinstance(error, (ConnectionRefusedError, FileNotFoundError))
+            if not absent or time.monotonic() > deadline:
+                status = os.EX_NOPERM if isinstance(error, PermissionError) else os.EX_TEMPFAIL
+                what = f"cannot reach the mail server at {where} ({VARIABLE})"
+                raise Failure(status, f"{what}: {error.strerror or error}") from None
+            time.sleep(0.1)
+
+
+def _connect() -> smtplib.SMTP:
+    client = smtplib.SMTP(local_hostname="localhost")  # Its own default would ask DNS.
+    client.sock = _dial()
+    try:
+        code, reply = client.getreply()
+        if code != 220:
+            raise _refused(code, reply, os.EX_UNAVAILABLE)
+        client.ehlo_or_helo_if_needed()
+    except BaseException:
+        client.close()
+        raise
+    return client
+
+
+def _ask_about_queue(client: smtplib.SMTP, what: str) -> None:
+    code, reply = client.docmd("XQUEUE", what)
+    if code != 250:
+        raise _refused(code, reply, os.EX_UNAVAILABLE)
+    if what == "LIST":
+        # smtplib strips the blanks with which a line begins, so the receiver sends a bar first.
+        print("\n".join(line[1:] for line in reply.decode(errors="replace").split("\n")))
+
+
+def _pass_through() -> None:
+    import threading
+
+    def forward() -> None:
+        counted = False  # After BDAT, bytes are counted, and must not be changed.
+        with suppress(OSError), open(0, "rb", closefd=False) as commands:
+            for line in iter(lambda: commands.readline(1 << 20), b""):
+                counted = counted or line[:5].upper() == b"BDAT "
+                sock.sendall(line if counted else _LINE_END.sub(b"\r\n", line))
+            sock.shutdown(socket.SHUT_WR)
+
+    try:
+        sock = _dial()
+    except Failure:
+        os.write(1, b"421 4.3.2 The mail server cannot be reached\r\n")
+        raise
+    with sock:
+        sock.settimeout(None)
+        threading.Thread(target=forward, daemon=True).start()
+        while replies := sock.recv(1 << 16):
+            sys.stdout.buffer.write(replies)
+            sys.stdout.buffer.flush()

@@ -1,0 +1,80 @@
+"""No destination holds up another."""
+
+import threading
+import time
+
+import pytest
+from support.smtp import drain, entries, fill, mail, next_hop
+from support.smtp_claims import exchange, relay
+from support.sockets import until
+
+from pipeflow.servers import smtp
+from pipeflow.servers.smtp._relay.picking import Rotation
+
+pytestmark = pytest.mark.usefixtures("both_modes")
+
+
+def arrived(hop, address):
+    return any(address in names for _, names, _ in hop.received)
+
+
+@pytest.mark.parametrize(("processes", "domains"), [(None, 1), (8, 1), (2, 1), (None, 4)])
+async def test_mail_goes_at_once_while_other_domains_do_not_answer(tmp_path, processes, domains):
+    fill(tmp_path, *(mail(to=f"{n}@slow{n % domains}.test") for n in range(200)))
+    done = threading.Event()
+    with next_hop(lambda command: "@slow" in command and done.wait(30) and None) as hop:
+        async with smtp.relay(tmp_path, hop.to, processes=processes) as running:
+            await until(lambda: hop.count("RCPT") >= domains * (processes or 8) // 2)
+            fill(tmp_path, *(mail(to=f"{n}@quick.test") for n in range(20)))
+            await until(lambda: running.tally.delivered == 20)
+            assert processes is None or hop.count("CONNECT") <= processes
+            done.set()
+
+
+@pytest.mark.parametrize("domains", [1, 50])
+@pytest.mark.parametrize(("processes", "expected"), [(None, 8), (5, 5)])
+async def test_quick_mail_has_all_the_connections(
+    tmp_path, domains, processes, expected, monkeypatch
+):
+    monkeypatch.setattr("pipeflow.servers.smtp._relay.queue.LATE", 60)
+    fill(tmp_path, *(mail(to=f"a@{n % domains}.test") for n in range(100)))
+    with next_hop(lambda command: time.sleep(0.02 if command == "." else 0)) as hop:
+        await drain(tmp_path, hop.to, processes=processes)
+    assert (len(hop.received), hop.count("CONNECT")) == (100, expected)
+
+
+def test_a_claim_costs_the_same_however_much_waits_for_another_domain(tmp_path):
+    def steps_to_find_one(depth):
+        steps = []
+        with smtp.Spool(tmp_path / str(depth)) as spool, relay(spool) as claims:
+            spool.add(
+                *(mail(to="a@slow.test") for _ in range(depth)), wanted := mail(to="a@z.test")
+            )
+            with spool.database.reading() as db:
+                db.set_progress_handler(lambda: steps.append(1), 1)
+            found = exchange(claims, [], 4, room=lambda domain: 0 if domain == "slow.test" else 4)
+            assert [claim.message for claim in found] == [wanted]
+            return len(steps)
+
+    assert steps_to_find_one(5000) < 1.2 * steps_to_find_one(10)
+
+
+def test_every_domain_has_a_turn_before_any_has_many(tmp_path):
+    with smtp.Spool(tmp_path) as spool, relay(spool) as claims:
+        spool.add(*(mail(to=f"a@{n // 5}.test") for n in range(3000)))
+        turns = Rotation()
+        first = [c.destination for _ in range(6) for c in exchange(claims, [], 100, rotation=turns)]
+        assert len(set(first)) == len(first) == 600
+        assert len(exchange(claims, [], 2000)) == 2000
+
+
+@pytest.mark.backends("asyncio")
+async def test_a_senders_backlog_on_one_route_holds_up_no_other_for_that_domain(tmp_path):
+    fill(spool := tmp_path / "spool", *(mail(sender="bulk@x.test") for _ in range(8000)), mail())
+    done = threading.Event()
+    with next_hop() as own, next_hop(lambda c: c == "." and done.wait(30) and None) as bulk:
+        (file := tmp_path / "r").write_text(f'[[route]]\nsenders = "bulk@x.test"\nto = "{bulk.to}"')
+        async with smtp.relay(spool, own.to, routes=file) as running:
+            await until(lambda: running.tally.delivered == 1)
+            done.set()
+    assert len(entries(spool)) + len(bulk.received) == 8000
