@@ -44,6 +44,7 @@ class Traits(TypedDict, total=False):
     reusable: bool
     positional: bool | Callable[..., bool]
     resumes: Callable[..., Any]
+    length: Callable[..., int | None]
     batches: bool
     endless: bool
     ends: Callable[..., bool]

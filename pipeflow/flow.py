@@ -126,16 +126,19 @@ class Flow(Generic[In, Out]):
     def _opened(self) -> Graph:
         return Graph(self.pipelines, OUTLET)
 
-    async def run(self, *, plain: bool | Mode = False) -> None:
-        """Run to the end, for the stages' effects. What leaves the flow is discarded."""
-        async with _Running(self._discarding.graph, self.stages, plain) as run:
-            await run.wait()
+    async def run(self, *, plain: bool | Mode = False, progress: bool = False) -> None:
+        """Run to the end, for the stages' effects. What leaves the flow is discarded.
 
-    async def collect(self, *, plain: bool | Mode = False) -> list[Out]:
+        With `progress`, a line on a terminal or in a notebook shows how far it has come.
+        """
+        async with _Running(self._discarding.graph, self.stages, plain) as run:
+            await (_wait_with_progress(run) if progress else run.wait())
+
+    async def collect(self, *, plain: bool | Mode = False, progress: bool = False) -> list[Out]:
         """Run to the end, and return what left the flow."""
         running = _Running(self._collected, self.stages, plain)
         async with running as run:
-            await run.wait()
+            await (_wait_with_progress(run) if progress else run.wait())
         return next((work.results for work in running.works if type(work) is _Collecting), [])
 
     @asynccontextmanager
@@ -185,18 +188,30 @@ class Flow(Generic[In, Out]):
         )  # type: ignore[no-any-return]
 
     def run_sync(
-        self, *, backend: Literal["asyncio", "trio"] = "asyncio", plain: bool | Mode = False
+        self,
+        *,
+        backend: Literal["asyncio", "trio"] = "asyncio",
+        plain: bool | Mode = False,
+        progress: bool = False,
     ) -> None:
         """`run`, in an event loop of its own."""
         _refuse_running_loop("run")
-        anyio.run(lambda: self.run(plain=plain), backend=backend)
+        anyio.run(lambda: self.run(plain=plain, progress=progress), backend=backend)
 
     def collect_sync(
-        self, *, backend: Literal["asyncio", "trio"] = "asyncio", plain: bool | Mode = False
+        self,
+        *,
+        backend: Literal["asyncio", "trio"] = "asyncio",
+        plain: bool | Mode = False,
+        progress: bool = False,
     ) -> list[Out]:
         """`collect`, in an event loop of its own."""
         _refuse_running_loop("collect")
-        return anyio.run(lambda: self.collect(plain=plain), backend=backend)
+        return anyio.run(lambda: self.collect(plain=plain, progress=progress), backend=backend)
+
+
+async def _wait_with_progress(run: Run) -> None:
+    await _later("observe.progress").wait_with_progress(run)
 
 
 def _refuse_running_loop(method: str) -> None:

@@ -23,6 +23,7 @@ from .stage import Stage
 from .stalls.watch import StallWatch
 from .states import Count, StageState, counts_of, states_of
 from .subpipeline import Subpipeline
+from .tallies import Tally
 from .waiting import Sleeper
 
 log = Logger("pipeflow")
@@ -69,6 +70,7 @@ class Run:
         self.pools: list[Any] = []  # each has a `size` and an `idle` count, for metrics
         self.sized: dict[Stage, Any] = {}  # pools that size themselves: each has a `reason` too
         self.shared: dict[Hashable, Any] = {}  # state that several of its stages have in common
+        self.tallies: dict[Node | str, Tally] = {}  # by row of `counts`
         self.itemized: set[Call] = set()  # in subroutines, yet counted under their own names
         # Awaited after the last stage has ended, perhaps repeatedly; with True, to be quick.
         self.closers: list[Callable[[bool], Awaitable[object]]] = []
@@ -161,9 +163,9 @@ class Run:
             self._add_counts(stage, totals)
         sizes = self._last_sizes | dict(map(self._size_of, self.sized))
         return [
-            Count(key if isinstance(key, str) else key.name, *numbers).sized(
-                *sizes.get(key, (None, None))
-            )
+            Count(key if isinstance(key, str) else key.name, *numbers)
+            .sized(*sizes.get(key, (None, None)))
+            .tallied(self.tallies.get(key))
             for key, numbers in totals.items()
             if isinstance(key, str) or not key.call.declaration.hidden
         ]
@@ -266,10 +268,20 @@ class Run:
             del self.sized[stage]
 
     def _size_of(self, stage: Stage) -> tuple[Node | str, tuple[int, str]]:
-        return self._row_of(stage, stage.node), (self.sized[stage].size, self.sized[stage].reason)
+        pool = self.sized[stage]
+        return self._row_of(stage.pipeline, stage.node), (pool.size, pool.reason)
 
-    def _row_of(self, stage: Stage, node: Node) -> Node | str:
-        if stage.pipeline is self.root:
+    def tally(self, pipeline: Subpipeline, node: Node) -> Tally:
+        row = self._row_of(pipeline, node)
+        return self.tallies.get(row) or self.tallies.setdefault(row, Tally())
+
+    def source_length(self) -> int | None:
+        call = self._nodes[0].call if self._nodes else None
+        length = call and call.declaration.length
+        return length(*call.args, **call.kwargs) if call and length else None
+
+    def _row_of(self, pipeline: Subpipeline, node: Node) -> Node | str:
+        if pipeline is self.root:
             return node
         return node.name if node.call in self.itemized else node.call.declaration.name
 
@@ -283,7 +295,7 @@ class Run:
     def _add_counts(self, stage: Stage, totals: dict[Any, tuple[int, int]]) -> None:
         for node, taken, written in counts_of(stage):
             if not node.call.declaration.hidden:
-                key = self._row_of(stage, node)
+                key = self._row_of(stage.pipeline, node)
                 before = totals.get(key, (0, 0))
                 totals[key] = before[0] + taken, before[1] + written
 

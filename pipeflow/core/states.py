@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ..graph.graph import Node
 from .link import EMPTY
 from .stage import Stage
+from .tallies import Tally
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 80
@@ -63,10 +64,13 @@ class _Numbers(NamedTuple):
 class Count(_Numbers):
     """How many records a stage has taken, and how many it has written.
 
-    For a pool that sizes itself, `processes` is its size and `reason` says why. They are not among
+    `failed` counts the records on which it failed, `retries` its calls that were repeats, and
+    `retrying` the records that are between their first failure and their last attempt now. For a
+    pool that sizes itself, `processes` is its size and `reason` says why. None of these is among
     the three items of the tuple.
     """
 
+    failed = retries = retrying = 0
     processes: int | None = None
     reason: str | None = None
 
@@ -74,8 +78,15 @@ class Count(_Numbers):
         self.processes, self.reason = processes, reason
         return self
 
+    def tallied(self, tally: Tally | None) -> "Count":
+        if tally is not None:
+            self.failed, self.retries, self.retrying = tally.failed, tally.retries, tally.retrying
+        return self
+
     def __repr__(self) -> str:
         text = super().__repr__()
+        if self.failed or self.retries:
+            text = f"{text[:-1]}, failed={self.failed}, retries={self.retries})"
         sizing = f", processes={self.processes}, reason={self.reason!r})"
         return text if self.processes is None else text[:-1] + sizing
 

@@ -63,6 +63,7 @@ class Declaration:
     # It passes on, unchanged, what no earlier run has finished. From its arguments: what the stages
     # that read and parse files are to tell of their place, if anything.
     resumes: Callable[..., Any] | None = None
+    length: Callable[..., int | None] | None = None  # from its arguments: a source's, if known
     collects: bool = False  # what it takes is lost unless the run succeeds
     batches: bool = False  # what it writes belongs to no one caller, and has no caller's context
     endless: bool = False  # a source with no end of its own, so a stop does not cut it short

@@ -3,6 +3,7 @@
 # pyright: reportUnnecessaryTypeIgnoreComment=error
 
 from collections.abc import AsyncIterator
+from contextlib import nullcontext
 from typing import Any, assert_type
 
 import anyio
@@ -130,3 +131,19 @@ async def streams_keep_their_type() -> None:
         async for word in words:
             assert_type(word, str)
         assert_type(await service.call("a", timeout=1), str)
+
+
+def measure_all(model: bytes, texts: list[str]) -> list[int]:
+    return [len(model + text.encode()) for text in texts]
+
+
+async def measure_later(model: bytes, texts: list[str]) -> list[int]:
+    return measure_all(model, texts)
+
+
+def limits_and_resources(texts: pf.Flow[Any, str]) -> None:
+    plain = pf.map_batch(measure_all, 9, resource=lambda: nullcontext(b""))
+    assert_type((texts | plain).collect_sync(progress=True), list[int])
+    later = pf.map_batch(measure_later, 9, resource=lambda: nullcontext(b""))
+    assert_type((texts | later).collect_sync(), list[int])
+    assert_type((texts | pf.throttle(9, cost=len, key=str.lower)).collect_sync(), list[str])

@@ -44,14 +44,14 @@ class _Allowance:
         last = self.spent[-1][0] if self.spent else -inf
         return not (self.waiters or self.reserved) and max(last, self.closed_until) <= now
 
-    def delay(self, rate: "Rate", cost: float, now: float) -> float:
+    def delay(self, rate: "Rate", cost: float, now: float, is_urgent: bool = False) -> float:
         """The seconds for which there will surely be no room for `cost`."""
         spent = self.spent
         while spent and spent[0][0] <= now:
             self.used -= spent.popleft()[1]
         if not (spent or self.reserved):
             self.used = 0
-        if self.closed_until > now:
+        if self.closed_until > now and not is_urgent:
             return self.closed_until - now
         excess = self.used + cost - rate.count
         if excess <= _ROUNDING:
@@ -144,18 +144,18 @@ class Meter:
             allowance = self.rate.allowance(key, now)
             return max(allowance.delay(self.rate, cost, now), _SOON if allowance.waiters else 0)
 
-    def _try_to_reserve(self, key: Hashable, cost: float, waiter: object) -> float:
+    def _try_to_reserve(self, key: Hashable, cost: float, waiter: object, is_urgent: bool) -> float:
         now = self.now()
         with _lock:
             allowance = self.rate.allowance(key, now)
             if allowance.waiters[0] is not waiter:
                 return inf
-            if not (delay := allowance.delay(self.rate, cost, now)):
+            if not (delay := allowance.delay(self.rate, cost, now, is_urgent)):
                 allowance.used += cost
                 allowance.reserved += 1
         return delay
 
-    async def reserve(self, key: Hashable, cost: float) -> None:
+    async def reserve(self, key: Hashable, cost: float, is_urgent: bool) -> None:
         io, bell, thread = self._io, Bell(), threading.get_ident()
 
         def wake() -> None:
@@ -166,9 +166,9 @@ class Meter:
 
         with _lock:
             waiters = self.rate.allowance(key, self.now()).waiters
-            waiters.append(wake)
+            waiters.insert(0 if is_urgent else len(waiters), wake)
         try:
-            while delay := self._try_to_reserve(key, cost, wake):
+            while delay := self._try_to_reserve(key, cost, wake, is_urgent):
                 await io.wait(bell, None if delay == inf else delay)
         finally:
             with _lock:
@@ -214,15 +214,18 @@ def try_to_spend_together(charges: list[tuple[Meter, Charge]]) -> bool:
     return True
 
 
-async def spend_together(charges: Iterable[tuple[Meter, Charge]]) -> None:
+async def spend_together(
+    charges: Iterable[tuple[Meter, Charge]], *, is_urgent: bool = False
+) -> None:
     """Wait for each allowance in turn, and count them all from the moment that the last has room.
 
-    Otherwise those who had passed one throttle would bunch at the next.
+    Otherwise those who had passed one throttle would bunch at the next. One who `is_urgent` goes
+    before all who wait, and through an allowance that is closed.
     """
     reserved, is_spent = [], False
     try:
         for meter, charge in sorted(charges, key=_rank):
-            await meter.reserve(*charge)
+            await meter.reserve(*charge, is_urgent)
             reserved.append((meter, charge))
         is_spent = True
     finally:

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 
 from ...core.receipts import NO_HOLD, Claim, Hold
 from ...errors import StageError
+from ...graph.steps import NOTHING
 from .calling import Caller, GaveUp, Submitted
 from .executors import Outcome
 from .gathering import gather
 from .placement import in_pool
+from .retrying import Attempts
 
 
 class _Batch(NamedTuple):
@@ -36,6 +38,8 @@ class BatchCalls:
         self._hand.kept = lambda: filter(None, chain.from_iterable(self._claims))
         try:
             while (batch := await self._fill()).records:
+                if caller.is_held_back:
+                    await caller.wait_until_open()
                 if caller.executor is None:
                     await self._finish(batch, await self._attempt(batch.records))
                     continue
@@ -46,7 +50,7 @@ class BatchCalls:
                 await self._finish_oldest()
         finally:
             for _, submitted in under_way:
-                submitted.submission.done = True
+                submitted.submission.withdraw()
 
     async def _fill(self) -> _Batch:
         """The next batch, which is empty at end of file. Results do not wait for it."""
@@ -72,9 +76,12 @@ class BatchCalls:
     async def _finish(self, batch: _Batch, outcome: Outcome) -> None:
         """Batches finish in the order in which they were filled."""
         at_end, (results, raised) = self._io.at_end, outcome
+        if raised is None and results is None:
+            self._caller.note_success()
         if not at_end and raised is None:
             results = self._checked(results, len(batch.records))
             if not any(map(isinstance, results, repeat(Exception))):
+                self._caller.note_success()
                 await self._write_all(results.copy(), batch.claims)
                 return
         self._claims.popleft()
@@ -112,11 +119,17 @@ class BatchCalls:
         """Write or give up each of `records`, whose first attempt had this `outcome`."""
         caller, io, count = self._caller, self._io, len(records)
         if io.at_end and outcome[0] is None and outcome[1] is None:
+            caller.note_success()
             for hold in holds:
                 hold.release()
             return
         # The whole batch has had its retries, so only a record on its own has them again.
-        results, raised = await self._results(records, outcome, not is_half or count == 1)
+        attempts, raised = caller.attempts(), outcome[1]
+        try:
+            is_whole = not is_half or count == 1
+            results, raised = await self._results(records, outcome, attempts, is_whole)
+        finally:
+            attempts.end(has_succeeded=raised is None)
         if self._bisect and isinstance(raised, Exception) and count > 1:
             for half in slice(count // 2), slice(count // 2, None):
                 outcome = await self._attempt(records[half])
@@ -124,36 +137,40 @@ class BatchCalls:
             return
         for record, hold, result in zip(records, holds, results, strict=True):
             if type(result) is GaveUp:
-                await caller.give_up(record, hold, result, spare=True)
+                result = await caller.give_up(record, hold, result, copy_context(), spare=True)
             else:
+                caller.note_success()
+            if result is not NOTHING:
                 await io.output(result, 0, hold if self._hand.holds else None)
 
     async def _results(
-        self, records: list[Any], outcome: Outcome, retries_raised: bool
+        self, records: list[Any], outcome: Outcome, attempts: Attempts, retries_raised: bool
     ) -> tuple[list[Any], BaseException | None]:
         """A result or `GaveUp` for each record; and the error, if no call ever returned."""
-        caller, attempts, has_returned = self._caller, 1, False
+        caller, has_returned = self._caller, False
         results: list[Any] = [None] * len(records)
         places = list(range(len(records)))
         while True:
             returned, raised = outcome
             again = []
             if raised is not None:
-                if caller.may_retry(raised, attempts) and (retries_raised or has_returned):
+                may_retry = caller.may_retry(attempts, raised, [records[each] for each in places])
+                if may_retry and (retries_raised or has_returned or attempts.is_refused):
                     again = places
                 for place in places:
-                    results[place] = GaveUp(raised, attempts)
+                    results[place] = GaveUp(raised, attempts.made)
             else:
                 has_returned = True
                 for place, result in zip(places, self._checked(returned, len(places)), strict=True):
                     results[place] = result
                     if isinstance(result, Exception):
-                        results[place] = GaveUp(result, attempts)
-                        again += [place] * caller.may_retry(result, attempts)
+                        results[place] = GaveUp(result, attempts.made)
+                        if caller.may_retry(attempts, result, [records[place]]):
+                            again.append(place)
             if not again:
                 return results, None if has_returned else raised
             await caller.pause(attempts, [records[place] for place in again])
-            places, attempts = again, attempts + 1
+            places = again
             outcome = await self._attempt([records[place] for place in places])
 
     def _checked(self, returned: object, count: int) -> list[Any]:

@@ -4,23 +4,24 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from contextvars import Context
 from functools import partial
+from time import monotonic
 from typing import Any, NamedTuple
 
 from ...backend.contexts import awaited_in, changes
 from ...backend.timeouts import Timed, time_limit
 from ...core.io import IO
-from ...core.receipts import Hold
+from ...core.receipts import Hold, Receipt
 from ...core.waiting import Bell
 from ...errors import StageError
 from ...graph.graph import Node
 from ...graph.steps import NOTHING, is_pending
-from .allowances import spend_together
 from .equipment import provided
 from .error_flow import diverting, errors_of
 from .executors import Executor, Outcome, Submission
-from .failures import CallReceipt, Failed
+from .failures import CallReceipt, Failed, TooManyFailures
+from .retrying import Attempts, Retrying
 from .settings import CallSettings
-from .throttle import ThrottlesBefore
+from .streaks import Streak
 
 
 class GaveUp(NamedTuple):
@@ -49,7 +50,10 @@ class Caller:
         self.executor: Executor | None = None
         self.bell = Bell()  # rings when the executor has finished a call
         self._node = node or io._stage.node
-        self._throttles: ThrottlesBefore | None = None
+        self.tally = io.subpipeline.run.tally(io.subpipeline, self._node)
+        retry = settings.retry
+        self._retrying = None if retry is None else Retrying(io, self._node, retry, settings)
+        self._streak: Streak | None = None
         self._timed: Timed | None = None
 
     @asynccontextmanager
@@ -58,6 +62,9 @@ class Caller:
         async with AsyncExitStack() as stack:
             enter = stack.enter_async_context
             stack.enter_context(diverting(io, settings.errors))
+            if settings.max_failures:
+                new = partial(Streak, name=settings.name)
+                self._streak = await enter(provided(io, (Streak, settings), new))
             if settings.executor is not None:
                 self.executor = await enter(provided(io, settings, settings.new_executor))
             elif settings.resource is not None:
@@ -70,15 +77,48 @@ class Caller:
     @asynccontextmanager
     async def as_step(self) -> AsyncIterator[tuple[Callable[[Any], Any], Callable[..., Any]]]:
         async with self.opened():
-            yield self.function if self.settings.timeout is None else self._begin, self.recover
+            yield self.first_attempt(), self.recover
+
+    def first_attempt(self) -> Callable[[Any], Any]:
+        """The function, within whatever its options put around each record's first call."""
+        begin = self.function if self.settings.timeout is None else self._begin
+        if self._streak is not None:
+            begin = partial(self._begin_noting_success, begin)
+        if self._retrying is None:
+            return begin
+        state, wait_until_open = self._retrying.shared, self._retrying.wait_until_open
+
+        async def later(record: Any) -> Any:
+            await wait_until_open()
+            return await result if is_pending(result := begin(record), record) else result
+
+        return lambda record: later(record) if state.closed_until else begin(record)
+
+    def _begin_noting_success(self, begin: Callable[[Any], Any], record: Any) -> Any:
+        if is_pending(result := begin(record), record):
+            return self._noting_success(result)
+        self.note_success()
+        return result
+
+    async def _noting_success(self, pending: Awaitable[Any]) -> Any:
+        result = await pending
+        if self._streak is not None and self._streak.length:
+            self._streak.end()
+        return result
+
+    def note_success(self) -> None:
+        if self._streak is not None and self._streak.length:
+            self._streak.end()
 
     async def recover(self, record: Any, error: BaseException) -> Any:
-        """The result of a later attempt on the record in hand, or else `NOTHING`."""
-        result = await self.retried(record, self.stage.record_context(), error)
-        if type(result) is not GaveUp:
-            return result
-        await self.give_up(record, self.io.hold(), result, spare=False)
-        return NOTHING
+        """The result of a later attempt on the record in hand, its fallback, or else `NOTHING`."""
+        context = self.stage.record_context()
+        result = await self.retried(record, context, error)
+        if type(result) is GaveUp:
+            hold = self.io.hold()
+            result = await self.give_up(record, hold, result, context, spare=False)
+            hold.release()
+        return result
 
     # One attempt
 
@@ -95,13 +135,27 @@ class Caller:
             self._timed = time_limit(self.stage.dispatcher.loop, self.settings.timeout)
         return await self._timed(pending, spent)
 
+    @property
+    def is_held_back(self) -> bool:
+        """Whether a first attempt must `wait_until_open`."""
+        return self._retrying is not None and self._retrying.shared.closed_until != 0
+
+    async def wait_until_open(self) -> None:
+        assert self._retrying is not None
+        await self._retrying.wait_until_open()
+
     async def attempt(self, record: Any, context: Context | None) -> Outcome:
-        """An error is returned, since a `StopIteration` could not be raised from here."""
         if self.executor is not None:
             context = self.io.context if context is None else context
             return await self.outcome(self.submit(record, context, urgent=True))
+        return await self._call(self._begin, record, context)
+
+    async def _call(
+        self, function: Callable[[Any], Any], record: Any, context: Context | None
+    ) -> Outcome:
+        """An error is returned, since a `StopIteration` could not be raised from here."""
         try:
-            result = self._begin(record) if context is None else context.run(self._begin, record)
+            result = function(record) if context is None else context.run(function, record)
             if is_pending(result, record):
                 await self.io.take_task()
                 result = await (result if context is None else awaited_in(context, result))
@@ -122,7 +176,7 @@ class Caller:
             while not submission.done:
                 await self.io.wait(self.bell)
         finally:
-            submission.done = True
+            submission.withdraw()
         self.copy_variables(submission.context, context, before)
         return submission.outcome
 
@@ -136,55 +190,89 @@ class Caller:
 
     # After a failure
 
-    async def retried(self, record: Any, context: Context | None, error: BaseException) -> Any:
-        """The result of a later attempt, or `GaveUp`. The first has failed with `error`."""
-        attempts = 1
-        while self.may_retry(error, attempts):
-            await self.pause(attempts, [record])
-            result, again = await self.attempt(record, context)
-            if again is None:
-                return result
-            error, attempts = again, attempts + 1
-        return GaveUp(error, attempts)
+    async def retried(
+        self, record: Any, context: Context | None, error: BaseException, age: float = 0.0
+    ) -> Any:
+        """The result of a later attempt, or `GaveUp`. The first met `error`, `age` seconds ago."""
+        attempts, has_succeeded = self.attempts(), False
+        try:
+            while self.may_retry(attempts, error, [record], age):
+                await self.pause(attempts, [record], age)
+                result, again = await self.attempt(record, context)
+                if again is None:
+                    has_succeeded = True
+                    self.note_success()
+                    return result
+                error, age = again, 0
+            return GaveUp(error, attempts.made)
+        finally:
+            attempts.end(has_succeeded=has_succeeded)
 
-    def may_retry(self, error: BaseException, attempts: int) -> bool:
+    def attempts(self) -> Attempts:
+        return Attempts(self._retrying, self.tally)
+
+    def may_retry(
+        self, attempts: Attempts, error: BaseException, records: list[Any], age: float = 0.0
+    ) -> bool:
         """Raises `error` itself if it is the end of the stage, and no failure of the record."""
         is_own = self.stage.life.cancelled or getattr(error, "owner", None) is self.stage
         if is_own or isinstance(error, KeyboardInterrupt | SystemExit):
             raise error
-        retry = self.settings.retry
-        return retry is not None and isinstance(error, Exception) and retry.allows(error, attempts)
+        return isinstance(error, Exception) and attempts.allow(error, records, age)
 
-    async def pause(self, attempts: int, records: list[Any]) -> None:
-        """Wait before the next attempt, and for the throttles that it must pass."""
-        assert self.settings.retry is not None
-        io, seconds = self.io, self.settings.retry.pause(attempts)
-        self.stage.pipeline.call_failed(retrying=True)
-        due = io.now() + seconds
-        await io.wait(self.bell, seconds)  # even for no time, to notice a cancellation
-        while io.now() < due:
-            await io.wait(self.bell, due - io.now())
-        self._throttles = self._throttles or ThrottlesBefore(io, self._node)
-        await spend_together(self._throttles.charges(records))
+    async def pause(self, attempts: Attempts, records: list[Any], age: float = 0.0) -> None:
+        self.io.subpipeline.call_failed(retrying=True)
+        await attempts.pause(records, age)
 
-    async def give_up(self, record: Any, hold: Hold, failure: GaveUp, *, spare: bool) -> None:
-        """Send the record to the `errors` flow, or else raise its error.
+    async def give_up(
+        self, record: Any, hold: Hold, failure: GaveUp, context: Context | None, *, spare: bool
+    ) -> Any:
+        """Send the record to the `errors` flow, return its fallback, or else raise its error.
 
-        With `spare`, the stage has more to lose than this record, and goes on if a caller can be
-        told instead.
+        Without a fallback, this gives up `hold` and returns `NOTHING`. With `spare`, the stage has
+        more to lose than this record, and goes on if a caller can be told instead.
         """
-        name, errors = self._node.name, self.settings.errors
-        error = StageError(name, failure.error)
-        callers = [receipt for receipt in hold.receipts() if isinstance(receipt, CallReceipt)]
-        if errors is not None or (spare and callers):  # Otherwise its supervisor will say so.
-            self.stage.pipeline.call_failed()
-        if errors is not None and isinstance(failure.error, Exception):
-            for caller in callers:
+        name, errors, fallback = self._node.name, self.settings.errors, self.settings.fallback
+        receipts, cause = hold.receipts(), failure.error
+        callers = [receipt for receipt in receipts if isinstance(receipt, CallReceipt)]
+        error = StageError(name, cause)
+        if self._streak is not None:
+            self._lengthen_streak(self._streak, receipts, cause, is_call=bool(callers))
+        is_handled = isinstance(cause, Exception) and (errors is not None or fallback is not None)
+        if is_handled or (spare and callers):  # Otherwise the stage's own failure will say so.
+            self.tally.failed += 1
+            self.io.subpipeline.call_failed()
+        if isinstance(cause, Exception) and is_handled:
+            failed = Failed(record, cause, failure.attempts, name)
+            for caller in callers if fallback is None else ():
                 caller.diverted = error
-            failed = Failed(record, failure.error, failure.attempts, name)
-            if await errors_of(self.io, errors).send(self.io, failed, hold):
-                hold.release()
-                return
+            if errors is None or await errors_of(self.io, errors).send(self.io, failed, hold):
+                if fallback is None:
+                    hold.release()
+                    return NOTHING
+                result, mistake = await self._call(fallback, failed, context)
+                if mistake is None:
+                    return result
+                error = StageError(name, cause := mistake)
         if not (spare and callers):
-            raise failure.error if isinstance(failure.error, StageError) else error
+            raise cause if isinstance(cause, StageError) else error
         hold.fail(error)
+        return NOTHING
+
+    def _lengthen_streak(
+        self, streak: Streak, receipts: list[Receipt], cause: BaseException, *, is_call: bool
+    ) -> None:
+        streak.add(receipts)
+        if streak.length >= (self.settings.max_failures or 0):
+            error = TooManyFailures(self._node.name, cause)
+            error.count = streak.length
+            streak.end(error)
+            # A pool that isolates errors would go on with the job. A service is meant to.
+            if not is_call:
+                self.io.subpipeline.run.root.fail(error)
+            raise error
+
+
+def age_of(submitted: Submitted) -> float:
+    """The seconds since its outcome was known."""
+    return monotonic() - submitted.submission.finished_at

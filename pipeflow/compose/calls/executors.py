@@ -9,7 +9,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from contextvars import Context
 from functools import partial
 from math import inf
@@ -27,6 +27,7 @@ from ...backend.timeouts import timed_out
 from ...core.run import Run
 from ...errors import Unfinished
 from .equipment import Provision
+from .failures import Retry
 from .resources import SLOW_TO_CLOSE, enter_plain, exception_info
 
 if TYPE_CHECKING:
@@ -43,21 +44,29 @@ Outcome = tuple[Any, BaseException | None]
 
 
 class Submission:
-    """One call for a worker to make. Set `done` to withdraw it."""
+    """One call for a worker to make."""
 
-    __slots__ = ("context", "done", "on_done", "outcome", "record")
+    __slots__ = ("context", "done", "finished_at", "is_ahead", "on_done", "outcome", "record")
     outcome: Outcome
+    finished_at: float  # if that is an error
 
     def __init__(self, record: Any, on_done: Callable[[], object], context: Context) -> None:
         self.context = context  # for a thread to run the function in
         self.record = record
         self.on_done = on_done
         self.done = False
+        self.is_ahead = False  # it was read ahead, so its stage cannot hold it back
 
     def finish(self, outcome: Outcome) -> None:
         if not self.done:
             self.done, self.outcome = True, outcome
+            if outcome[1] is not None:
+                self.finished_at = monotonic()
             self.on_done()
+
+    def withdraw(self) -> None:
+        """Its outcome is not wanted, or has been taken."""
+        self.done = True
 
 
 class Executor(Provision):
@@ -73,11 +82,13 @@ class Executor(Provision):
         processes: bool = False,
         parallel: int | None = None,
         timeout: float | None = None,
+        retry: Retry | None = None,
     ) -> None:
         super().__init__(run, name)
         self.function, self.resource, self.processes = function, resource, processes
         self.parallel = parallel or (_cores() if processes else 1)
-        self._timeout = timeout
+        self._timeout, self._retry = timeout, retry
+        self._held_until = -inf  # as a service has asked
         self._chunk = 1
         self.is_slow = True  # its latest calls were, as far as is known
         self._idle = 0
@@ -218,13 +229,14 @@ class Executor(Provision):
         with self._wanted:
             worker.current, worker.overdue = (None, inf), False
             while not (taken or worker.dismissed):
-                if not queue:
+                held = self._held_until - monotonic() if self._retry else 0
+                if not queue or (held > 0 and queue[0].is_ahead):
                     self._idle += 1
-                    self._wanted.wait()
+                    self._wanted.wait(held if queue else None)
                     self._idle -= 1
                     continue
                 count = 1
-                if self.processes and self._timeout is None:
+                if self.processes and self._timeout is None and held <= 0:
                     count = min(self._chunk, -(-len(queue) // self.parallel))
                 taken = [each for _ in range(count) if not (each := queue.popleft()).done]
             worker.submissions = taken
@@ -236,6 +248,9 @@ class Executor(Provision):
             self._wanted.notify(len(submissions))
 
     def post(self, submissions: list[Submission], outcomes: list[Outcome], seconds: float) -> None:
+        for _, error in outcomes if self._retry else ():
+            if isinstance(error, Exception):
+                self._hold_back_for(error)
         fitting = int(CHUNK_SECONDS * len(outcomes) / (seconds + 1e-9))
         self.is_slow = seconds > SLOW_SECONDS * len(outcomes)
         self._chunk = max(1, min(fitting, 2 * self._chunk, MAX_CHUNK))
@@ -243,6 +258,13 @@ class Executor(Provision):
         if not self._posted:
             self._posted = True
             self._call_soon(self._collect)
+
+    def _hold_back_for(self, error: Exception) -> None:
+        """The stage will learn of the error only in its turn, behind calls that are queued here."""
+        assert self._retry is not None
+        with suppress(Exception):  # the stage will meet that too
+            if (seconds := self._retry.asked_wait(error)) and self._retry.accepts(error):
+                self._held_until = max(self._held_until, monotonic() + seconds)
 
     def report_end(self, worker: "Worker", error: BaseException | None) -> None:
         self._call_soon(lambda: self._part_with(worker, error))

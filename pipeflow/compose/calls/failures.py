@@ -2,20 +2,51 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, fields, is_dataclass
+from datetime import UTC
 from inspect import iscoroutine
 from math import inf
 from random import Random
+from time import time
 from typing import Any, Generic
 
 from typing_extensions import TypeVar
 
 from ...core.receipts import Receipt
+from ...errors import StageError
 from ...graph.steps import require_plain
 
 T = TypeVar("T", covariant=True, default=Any)
 
 _random = Random()  # our own, so that a program's seeded sequence is not disturbed
+
+
+def retry_after(error: Exception) -> float | None:
+    """The seconds that the Retry-After header of an HTTP client's error names, if it has one."""
+    # httpx and requests keep the response in the error; aiohttp and urllib, only its headers.
+    headers: Any = getattr(getattr(error, "response", None), "headers", None)
+    headers = getattr(error, "headers", None) if headers is None else headers
+    if not hasattr(headers, "items"):
+        return None
+    found = {str(name).lower(): str(value) for name, value in headers.items()}
+    if (value := found.get("retry-after")) is None:
+        return None
+    with suppress(ValueError):
+        return seconds if (seconds := float(value)) < inf else None
+    # The service's clock may not agree with ours.
+    due, sent = _timestamp(value), _timestamp(found.get("date", ""))
+    return None if due is None else due - (time() if sent is None else sent)
+
+
+def _timestamp(http_date: str) -> float | None:
+    from email.utils import parsedate_to_datetime  # which is slow to import
+
+    try:
+        moment = parsedate_to_datetime(http_date)
+        return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+    except (ValueError, OverflowError):
+        return None
 
 
 @dataclass(frozen=True)
@@ -25,6 +56,10 @@ class Retry:
     The first pause is `delay` seconds, and each is `backoff` times the last, up to `max_delay`.
     `jitter` shortens each at random by up to a half, so that failures do not return together.
     `on` is an exception class, a tuple of them, or a test of the exception.
+
+    `after(error)` gives the seconds that the service asked for, or None. By default it reads
+    Retry-After from the errors of httpx, requests, aiohttp and urllib. That wait, of at most
+    `max_after`, takes the place of the pause, and holds back the stage's other calls too.
     """
 
     attempts: int = 3
@@ -34,6 +69,8 @@ class Retry:
     max_delay: float = 30.0
     jitter: bool = True
     on: type[Exception] | tuple[type[Exception], ...] | Callable[[Exception], object] = Exception
+    after: Callable[[Exception], float | None] | None = retry_after
+    max_after: float = 3600.0
 
     def __post_init__(self) -> None:
         if not self.attempts >= 1:
@@ -43,17 +80,31 @@ class Retry:
         if not (callable(self.on) or isinstance(self.on, tuple)):
             raise TypeError("on is an exception class, a tuple of them, or a function")
         require_plain(self.on, "on")
+        if not (self.after is None or callable(self.after)):
+            raise TypeError("after is a function of the error, which gives seconds or None")
+        require_plain(self.after, "after")
+        if not 0 < self.max_after < inf:
+            raise ValueError("max_after must be above 0")
 
     def allows(self, error: Exception, attempts: int) -> bool:
         """Whether to try again when `attempts` calls have failed, the last with `error`."""
-        if attempts >= self.attempts:
-            return False
+        return attempts < self.attempts and self.accepts(error)
+
+    def accepts(self, error: Exception) -> bool:
+        """Whether `on` does."""
         on = self.on
         verdict = isinstance(error, on) if isinstance(on, type | tuple) else on(error)
         if iscoroutine(verdict):
             verdict.close()
             raise TypeError("on must be a plain function, not async")
         return bool(verdict)
+
+    def asked_wait(self, error: Exception) -> float | None:
+        """The seconds, above 0, that `after` finds in `error`."""
+        seconds = None if self.after is None else self.after(error)
+        if seconds is not None and not isinstance(seconds, int | float):
+            raise TypeError(f"after gives seconds or None, not a {type(seconds).__name__}")
+        return min(seconds, self.max_after) if seconds is not None and seconds > 0 else None
 
     def pause(self, attempts: int) -> float:
         """The seconds to wait when `attempts` calls have failed."""
@@ -66,7 +117,7 @@ class Retry:
 
 @dataclass(frozen=True)
 class Failed(Generic[T]):
-    """What an `errors` flow receives: the record, its last error, and how often it was tried."""
+    """For `errors` and `fallback`: the record, its last error, and how often it was tried."""
 
     record: T
     error: Exception
@@ -99,3 +150,18 @@ class CallReceipt(Receipt):
     __slots__ = ("diverted", "results")
     results: list[Any]
     diverted: Exception | None
+
+
+class CheckpointReceipt(Receipt):
+    """A receipt for which nobody waits, so that it may be kept open for long."""
+
+    __slots__ = ()
+
+
+class TooManyFailures(StageError):
+    """A stage has reached its `max_failures`. The last record's error is the `__cause__`."""
+
+    count = 0
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} ({self.count:,} records in a row have failed: max_failures)"

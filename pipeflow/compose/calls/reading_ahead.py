@@ -10,7 +10,8 @@ from ...core.io import IO
 from ...core.link_states import StreamState
 from ...core.receipts import Claim, Hold
 from ...errors import EndOfFile
-from .calling import Caller, GaveUp, Submitted
+from ...graph.steps import NOTHING
+from .calling import Caller, GaveUp, Submitted, age_of
 from .executors import plain_result
 from .failures import CallReceipt
 from .items import ItemQueue
@@ -37,14 +38,19 @@ class ReadingAhead:
 
     async def run(self) -> None:
         try:
-            # A pool sees that a process is free, or that a key's turn has come, when it consumes.
-            await (self._one_at_a_time() if in_pool(self._io) else self._many_at_a_time())
+            if in_pool(self._io):
+                await self._one_at_a_time()
+                return
+            with self._caller.tally.keeping(self._pending.__len__):
+                await self._many_at_a_time()
         finally:
             for _, submitted, _ in self._pending:
                 self._withdraw(submitted)
 
     async def _one_at_a_time(self) -> None:
         async for record in self._io:
+            if self._caller.is_held_back:
+                await self._caller.wait_until_open()
             self._submit(record)
             await self._deliver()
 
@@ -70,7 +76,7 @@ class ReadingAhead:
                 except EndOfFile:
                     more = False
                 else:
-                    self._submit(record)
+                    self._submit(record).submission.is_ahead = True
                     io.consume()
 
     def _capacity(self) -> int:
@@ -90,21 +96,24 @@ class ReadingAhead:
         return record
 
     def _withdraw(self, submitted: Submitted) -> None:
-        submitted.submission.done = True
+        submitted.submission.withdraw()
 
-    def _submit(self, record: Any) -> None:
+    def _submit(self, record: Any) -> Submitted:
         submitted = self._caller.submit(self._argument(record), self._io.context)
         self._pending.append((record, submitted, self._io.hold()))
+        return submitted
 
     async def _deliver(self) -> None:
         caller, (record, submitted, hold) = self._caller, self._pending.popleft()
         result, error = await caller.outcome(submitted)
-        if error is not None:
-            result = await caller.retried(record, submitted.context, error)
+        if error is None:
+            caller.note_success()
+        else:
+            result = await caller.retried(record, submitted.context, error, age_of(submitted))
         hold = self._carrying(hold, submitted.context)
         if type(result) is GaveUp:
-            await caller.give_up(record, hold, result, spare=True)
-        else:
+            result = await caller.give_up(record, hold, result, submitted.context, spare=True)
+        if result is not NOTHING:
             await self._write(self._io, record, result, hold)
 
     def _carrying(self, hold: Hold, context: Context) -> Hold:
@@ -140,7 +149,7 @@ class StreamingAhead(ReadingAhead):
         return record, ItemQueue(self._caller.bell.ring)
 
     def _withdraw(self, submitted: Submitted) -> None:
-        submitted.submission.done = True
+        submitted.submission.withdraw()
         submitted.submission.record[1].close()
 
     async def _deliver(self) -> None:

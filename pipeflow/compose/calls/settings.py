@@ -17,6 +17,7 @@ from .executors import NOT_PLAIN, Executor, plain_result
 from .failures import Failed, Retry
 from .items import gathered
 from .resources import Resources
+from .streaks import Streak
 
 
 class Options(TypedDict, total=False):
@@ -25,6 +26,8 @@ class Options(TypedDict, total=False):
     retry: Retry | None
     timeout: float | None
     errors: Flow[Failed[Any], Any] | str | None
+    fallback: Callable[[Failed[Any]], Any] | None
+    max_failures: int | None
     executor: Literal["thread", "process"] | None
     parallel: int | None
     resource: Callable[[], Any] | None
@@ -37,6 +40,8 @@ class CallSettings:
     retry: Retry | None = None
     timeout: float | None = None
     errors: Flow[Failed[Any], Any] | str | None = None
+    fallback: Callable[[Failed[Any]], Any] | None = None
+    max_failures: int | None = None
     executor: Literal["thread", "process"] | None = None
     parallel: int | None = None
     resource: Callable[[], Any] | None = None
@@ -57,6 +62,12 @@ class CallSettings:
             raise ValueError("the timeout must be above 0")
         if self.errors is not None and not as_flow(self.errors).graph.takes_input:
             raise SpecError("the errors flow must take input")
+        if self.fallback is not None and not callable(self.fallback):
+            raise TypeError("fallback is a function of a pf.Failed, such as lambda failed: None")
+        if self.max_failures is not None and not isinstance(self.max_failures, int):
+            raise TypeError(f"max_failures is a whole number, not {self.max_failures!r}")
+        if self.max_failures is not None and self.max_failures < 1:
+            raise ValueError("max_failures must be at least 1")
         if self.executor not in (None, "thread", "process"):
             raise ValueError(f'the executor is "thread" or "process", not {self.executor!r}')
         if self.parallel is not None and self.executor is None:
@@ -88,12 +99,14 @@ class CallSettings:
         """For the stage's declaration."""
         if self.errors is not None:
             yield as_flow(self.errors)
-        if self.errors is not None or self.executor or self.resource is not None:
+        if self.errors is not None or self.executor or self.resource or self.max_failures:
             yield self._prepare
 
     async def _prepare(self, run: Run, graph: Graph) -> None:
         if self.errors is not None:
             check_errors_flow(as_flow(self.errors), graph.nodes)
+        if self.max_failures:
+            await prepare((Streak, self), Streak(run, self.name))
         if self.executor:
             await prepare(self, self.new_executor(run))
         elif self.resource is not None:
@@ -108,6 +121,7 @@ class CallSettings:
             processes=self.executor == "process",
             parallel=self.parallel,
             timeout=self.timeout,
+            retry=self.retry,
         )
 
     def new_resources(self, run: Run) -> Resources:

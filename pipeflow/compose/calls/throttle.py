@@ -84,7 +84,7 @@ def _throttle(rate: Rate) -> Placed[Any, Any]:
         if place.node is not min(row, key=lambda node: node.call.args[0].key is None):
             return Map(inline("{record}"))
         if rate.key is not None:
-            return lambda io: _Gate(io, rates).run_by_key(place.node.name)
+            return lambda io: _Gate(io, rates).run_by_key(place.node)
         return Map(_same, awaits=True, open=lambda io: nullcontext(_Gate(io, rates).admit))
 
     return Placed(choose)
@@ -156,16 +156,18 @@ class _Gate:
         await spend_together(charges)
         return record
 
-    async def run_by_key(self, name: str) -> None:
+    async def run_by_key(self, node: Node) -> None:
         io = self._io
         if not in_pool(io):
-            await self._let_keys_overtake(name)
+            aside = _Aside()
+            with io.subpipeline.run.tally(io.subpipeline, node).keeping(lambda: aside.size):
+                await self._let_keys_overtake(node.name, aside)
             return
         async for record in io:
             await io.output(await io.call(self.admit, record))
 
-    async def _let_keys_overtake(self, name: str) -> None:
-        io, aside, bell, has_more = self._io, _Aside(), Bell(), True
+    async def _let_keys_overtake(self, name: str, aside: "_Aside") -> None:
+        io, bell, has_more = self._io, Bell(), True
         while has_more or aside.size:
             timeout = aside.next_due() - io.now() if aside.size else None
             if timeout is not None and timeout <= 0:

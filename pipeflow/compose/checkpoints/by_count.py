@@ -214,6 +214,8 @@ class _Counter:
             elif self._objects_crc is not None and self._compares_objects:
                 receipt.tag["objects_crc32"] = self._objects_crc
             receipt.finish()
+        else:
+            self._checkpoint.tally.skipped += len(self._group)
         self._receipt, self._group, self._objects = None, [], []
         self._room, self._is_unended = 0, False
 

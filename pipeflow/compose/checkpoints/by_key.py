@@ -9,6 +9,7 @@ from ...core.receipts import Receipt
 from ...declare import builtin
 from ...flow import Flow
 from ...graph.steps import Select
+from ..calls.failures import CheckpointReceipt
 from ..keys import check_key_function
 from .checkpoint import CheckpointFile
 from .forms import stored_key
@@ -29,7 +30,7 @@ def _by_key(file: CheckpointFile, key_of: Callable[[Any], object]) -> Select[Any
         checkpoint = file.open(io)
         assert isinstance(checkpoint.store, Database)
         has_keys, is_finished = checkpoint.store.has_keys, checkpoint.store.has
-        finished = checkpoint.finished_keys
+        finished, tally = checkpoint.finished_keys, checkpoint.tally
 
         def settled(receipt: Receipt) -> None:
             if receipt.error is None:
@@ -41,11 +42,15 @@ def _by_key(file: CheckpointFile, key_of: Callable[[Any], object]) -> Select[Any
                 key = stored_key(key)
             if (has_keys and checkpoint.is_saving) or len(finished) > MAX_UNSAVED:
                 return admit_later(key)
-            return None if has_keys and is_finished(key) else Receipt(settled, key)
+            if has_keys and is_finished(key):
+                tally.skipped += 1
+                return None
+            return CheckpointReceipt(settled, key)
 
         async def admit_later(key: str | int) -> Receipt | None:
             await checkpoint.wait_for_store(io, MAX_UNSAVED)
-            return None if is_finished(key) else Receipt(settled, key)
+            tally.skipped += (is_skipped := is_finished(key))
+            return None if is_skipped else CheckpointReceipt(settled, key)
 
         return nullcontext(admit)
 

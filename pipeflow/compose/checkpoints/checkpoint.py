@@ -20,6 +20,7 @@ from ...errors import SpecError, StageError
 from ...flow import Flow
 from ...graph.graph import Graph, Node, Port
 from ..calls.equipment import Provision, prepare
+from ..calls.failures import CheckpointReceipt
 from ..enclosing import calls_in
 from ..helper import Nudge
 from .storage import COUNT, Database, Line, is_line, locked, mismatch
@@ -46,7 +47,7 @@ class CheckpointFile:
         if len(own) != 1:
             raise SpecError(_NOT_OUTERMOST)
         _check_resumable(graph, own[0])
-        checkpoint = Checkpoint(run, self)
+        checkpoint = Checkpoint(run, self, own[0])
         checkpoint.is_all_or_nothing = any(node.call.declaration.collects for node in graph.nodes)
         await prepare(self, checkpoint)
 
@@ -143,9 +144,10 @@ class Checkpoint(Provision):
 
     store: Line | Database
 
-    def __init__(self, run: Run, file: CheckpointFile) -> None:
+    def __init__(self, run: Run, file: CheckpointFile, node: Node) -> None:
         super().__init__(run, "checkpoint")
         self.path, self._file = file.path, file
+        self.tally = run.tally(run.root, node)
         self.is_all_or_nothing = False  # the results are lost unless the run succeeds
         self.finished_keys: list[str | int] = []  # since the last save
         self.before_saving: Callable[[], object] = lambda: None
@@ -166,7 +168,7 @@ class Checkpoint(Provision):
         """For the next output. Its `tag` is the position, and may be changed until it settles."""
         if (trail := self._trails.get(name)) is None:
             trail = self._trails[name] = _Trail()
-        trail.add(receipt := Receipt(None, position))
+        trail.add(receipt := CheckpointReceipt(None, position))
         return receipt
 
     def reach(self, name: str, position: Any) -> None:

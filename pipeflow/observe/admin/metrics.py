@@ -15,6 +15,8 @@ from .roster import is_counter
 METRICS: Final = {
     "records_taken_total": ("Records that a stage has taken.", "stage"),
     "records_written_total": ("Records that a stage has written.", "stage"),
+    "records_failed_total": ("Records on which a stage has failed.", "stage"),
+    "retries_total": ("Calls that a stage has repeated.", "stage"),
     "processes": ("Processes in a pool, busy or idle.", "pool", "state"),
     "pool_size": ("The size that a pool has chosen for itself, and why.", "pool", "reason"),
     "process_busy_seconds_total": ("Time for which a pool's processes were busy; sampled.", "pool"),

@@ -69,6 +69,9 @@ class RecordCounts:
             label = name if run is self._own else self.app_label(name)
             counts["records_taken_total", label] += taken
             counts["records_written_total", label] += written
+            if (tally := run.tallies.get(key)) is not None:
+                counts["records_failed_total", label] += tally.failed
+                counts["retries_total", label] += tally.retries
         return counts
 
     def app_label(self, name: str) -> str:

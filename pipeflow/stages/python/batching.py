@@ -71,6 +71,24 @@ def map_batch(
 ) -> Flow[A, B]: ...
 @overload
 def map_batch(
+    function: Callable[[Any, list[A]], Awaitable[Iterable[B | Exception]]],
+    size: int,
+    within: float | None = None,
+    *,
+    bisect: bool = False,
+    **options: Unpack[Options],
+) -> Flow[A, B]: ...
+@overload
+def map_batch(
+    function: Callable[[Any, list[A]], Iterable[B | Exception] | AsyncIterable[B | Exception]],
+    size: int,
+    within: float | None = None,
+    *,
+    bisect: bool = False,
+    **options: Unpack[Options],
+) -> Flow[A, B]: ...
+@overload
+def map_batch(
     function: Callable[[list[A]], Awaitable[None] | None] | Callable[[Any, list[A]], object],
     size: int,
     within: float | None = None,

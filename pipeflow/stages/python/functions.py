@@ -21,7 +21,7 @@ from ...extend import IO, Delay, Map, Select, Source, builtin, named
 from ...flow import Flow
 from ...flow_types import Selection
 from ...graph.steps import ExpandInParts
-from .reuse import guarded_against_reuse
+from .reuse import guarded_against_reuse, length_of
 
 if TYPE_CHECKING:
     from ...compose.calls.settings import Options
@@ -92,7 +92,7 @@ def source(
     return flow | (skipping_count(path) if key is None else skipping_keys(path, key))
 
 
-@builtin("source", inputs=0, in_specs=False)
+@builtin("source", inputs=0, length=length_of, in_specs=False)
 def _source(records: Iterable[Any] | AsyncIterable[Any]) -> Source[Any]:
     return Source(lambda io: records, asynchronous=isinstance(records, AsyncIterable))
 
@@ -131,7 +131,9 @@ def map(function: Callable[..., Any], **options: "Unpack[Options]") -> Flow[Any,
 
     `retry` is a `Retry`. `timeout` is the seconds that each attempt may take, unless it blocks the
     event loop. A record whose last attempt fails ends the flow, or else goes as a `Failed` to the
-    `errors` flow, of which a run has one copy; its receipts wait for that flow.
+    `errors` flow, of which a run has one copy; its receipts wait for that flow. `fallback`, a
+    function of that `Failed`, gives a result in its place. Either way the flow goes on, until
+    `max_failures` records have failed in a row; a checkpoint then counts none of those.
 
     `executor` runs a plain function in a "thread", or in a child "process" for each core; or in
     `parallel` of them. Results keep their order. Outside a pool, the stage then reads ahead.
@@ -178,8 +180,8 @@ def flat_map(
 def flat_map(function: Callable[..., Any], **options: "Unpack[Options]") -> Flow[Any, Any]:
     """Write each item of `function(record)`, an iterable or an async one, as it is wanted.
 
-    The options are those of `map`. With `retry`, a child process, or a thread and a `timeout`, a
-    record's items are gathered first, so that an attempt which fails writes none.
+    The options are those of `map`. With `retry`, `fallback`, `max_failures`, a child process, or a
+    thread and a `timeout`, a record's items are gathered first, so that a failure writes none.
     """
     return _stage("flat_map", _flat_map, function, options)
 

@@ -32,7 +32,8 @@ def with_options(
     if kind != "flat_map":
         return (_map if kind == "map" else _filter)(settings)
     # What an attempt has written cannot be taken back, nor can a thread's clock be stopped.
-    gathers = settings.retry or settings.executor == "process"
+    is_whole = any([settings.retry, settings.fallback, settings.max_failures])
+    gathers = is_whole or settings.executor == "process"
     if gathers or (settings.executor and settings.timeout):
         return _flat_map(settings.gathering(listed), True)
     if settings.executor:
@@ -49,8 +50,12 @@ def _calling(settings: CallSettings, write: Write) -> Callable[[IO[Any, Any]], A
                 await ReadingAhead(caller, write).run()
                 return
             async for record in io:
+                if caller.is_held_back:
+                    await caller.wait_until_open()
                 result, error = await caller.attempt(record, caller.stage.record_context())
-                if error is not None:
+                if error is None:
+                    caller.note_success()
+                else:
                     result = await caller.recover(record, error)
                 if result is not NOTHING:
                     await write(io, record, result, io.hold())
@@ -98,6 +103,9 @@ def _flat_map(settings: CallSettings, is_gathered: bool) -> Work[Any, Any]:
     @asynccontextmanager
     async def reading(place: Place, io: IO[Any, Any]) -> AsyncIterator[ItemReader]:
         async with Caller(io, settings, place.node).opened() as caller:
+            if is_gathered:
+                yield ItemReader(io, caller.first_attempt(), None, caller.recover)
+                return
             timed = caller.timed if settings.timeout else None
             yield ItemReader(io, caller.function, timed, caller.recover)
 

@@ -1,6 +1,6 @@
-"""A flow can run many times, but an iterator can be read only once."""
+"""The iterables that `source` is given. A flow can run many times, but an iterator only once."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sized
 from contextlib import aclosing
 from typing import Any, Final
 
@@ -8,6 +8,13 @@ _USED_UP: Final = (
     "an earlier run has used up this source, which is a {}. Give pf.source a list, "
     "or build the flow anew for each run"
 )
+
+
+def length_of(records: object, *_: object) -> int | None:
+    try:
+        return len(records) if isinstance(records, Sized) else None
+    except (TypeError, OverflowError):  # as for a loader of a stream, or an endless range
+        return None
 
 
 def guarded_against_reuse(records: Iterator[Any] | AsyncGenerator[Any, Any]) -> Any:

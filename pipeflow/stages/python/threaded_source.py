@@ -9,9 +9,10 @@ from ...compose.calls.executors import Executor
 from ...compose.calls.items import ItemQueue
 from ...errors import EndOfFile, StageError
 from ...extend import IO, Bell, Source, builtin
+from .reuse import length_of
 
 
-@builtin("source", inputs=0, in_specs=False)
+@builtin("source", inputs=0, length=length_of, in_specs=False)
 def threaded_source(records: Any, executor: str) -> Source[Any]:
     if executor != "thread":
         raise ValueError(f'the executor can only be "thread", not {executor!r}')
