@@ -1,7 +1,8 @@
 """What to measure."""
 
-from dataclasses import dataclass
-from typing import Final, Literal
+import json
+from dataclasses import asdict, dataclass
+from typing import Final, Literal, Self
 
 SERVERS: Final = ("tcp", "http", "smtp", "relay")
 AUTO: Final = "auto"
