@@ -5,6 +5,7 @@ whole process, so start-up is included, with bytecode cached. Their outputs are 
 """
 
 import csv
+import gzip
 import json
 import os
 import random
@@ -35,6 +36,13 @@ JOBS = [
         "import glob\nn = 0\nfor name in sorted(glob.glob('logs/*.log')):\n"
         " with open(name) as file: n += sum(1 for _ in file)\nprint(n)",
         1.0,
+    ),
+    (
+        "glob packed/*.gz | getfiles | count lines | console",
+        FILES // 4,
+        "import glob, gzip\nn = 0\nfor name in sorted(glob.glob('packed/*.gz')):\n"
+        " with gzip.open(name, 'rt') as file: n += sum(1 for _ in file)\nprint(n)",
+        None,
     ),
     (
         "glob tables/*.csv | getfiles | fromcsv | field city | console",
@@ -112,12 +120,14 @@ def make_files():
     lines("masters", (f"k{n} {row['name']}" for n, row in enumerate(rows[: ROWS // 2])))
     lines("details", (f"k{chance.randrange(ROWS)} order {n} é" for n in range(ROWS * 2)))
     lines("numbers", map(str, range(COMMANDS)))
-    for folder in "logs", "tables":
+    for folder in "logs", "packed", "tables":
         os.mkdir(folder)
     for number in range(FILES):
         lines(f"logs/{number}.log", (each["name"] for each in rows[number : number + 5]))
     for number in range(FILES // 4):
         table(f"tables/{number}.csv", rows[number : number + 10])
+        data = Path(f"logs/{number}.log").read_bytes()
+        Path(f"packed/{number}.gz").write_bytes(gzip.compress(data))
 
 
 def contests():

@@ -62,6 +62,12 @@ def test_utf16_without_a_mark_is_named(encoding, text):
     assert pf.stages.read_file("f", encoding=encoding).collect_sync() == text.splitlines()
 
 
+def test_a_character_that_cannot_be_written_is_named():
+    with pytest.raises(pf.StageError, match=r"no form for '.u0142'.*--output-encoding"):
+        (pf.source(["Wrocław"]) | pf.stages.write_file("f", encoding="cp1252")).run_sync()
+    assert Path("f").read_bytes() == EXCEL
+
+
 def test_decode_is_strict_unless_it_keeps_stray_bytes():
     with pytest.raises(pf.StageError, match="can't decode byte 0xfc"):
         pf.pipe("readbytes f | decode").collect_sync()

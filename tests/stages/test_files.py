@@ -381,6 +381,16 @@ async def test_bytes_are_copied_exactly(folder):
     assert (folder / "out").read_bytes() == data
 
 
+async def test_a_sink_behind_another_stage_writes_each_line_without_waiting_for_more(folder):
+    send, receive = anyio.create_memory_object_stream(100)
+    async with send, (pf.from_stream(receive) | "copy | >> log").start():
+        for count in range(30, 120, 30):
+            for _ in range(30):
+                send.send_nowait("a")
+            while not (folder / "log").exists() or (folder / "log").read_text() != "a\n" * count:
+                await anyio.sleep(0.001)
+
+
 async def test_getfiles_leaves_the_event_loop_while_files_are_slow(folder, monkeypatch):
     def slow_file(name):
         threads.append(threading.current_thread())

@@ -2,8 +2,10 @@
 
 import errno
 import os
+import sqlite3
 import subprocess
 import time
+from contextlib import closing
 from pathlib import Path
 
 import anyio
@@ -256,3 +258,12 @@ async def test_a_log_whose_files_all_begin_alike_is_resumed_in_the_right_one(app
     app.rotate("copytruncate")
     Path("app.log").write_text("banner\nsecond\nthird\n")
     assert await resumed("follow app.log", 3) == ["first", "banner", "second"]
+
+
+async def test_a_position_is_read_in_the_form_in_which_it_was_first_stored():
+    Path("app.log").write_text("a\nb\nc\nd\n")
+    await resumed("follow app.log", 0)
+    stored = "[[[1, 0, 6, [[0, 2, 3723141383], [0, 6, 174526169]]], [], 2, 0], 1]"
+    with closing(sqlite3.connect("job")) as database, database:
+        database.execute("update positions set position = ?", [stored])
+    assert await resumed("follow app.log", 1) == ["c"]

@@ -52,7 +52,8 @@ def test_any_damage_fails_the_run_and_nothing_is_added_behind_it(name, library):
     flipped = bytes([*whole[:100], whole[100] ^ 1, *whole[101:]])
     for data in whole[:-1], whole[:50], flipped, whole + flipped, whole + b"text\n", b"text\n":
         Path(name).write_bytes(data)
-        for spec in f"< {name} | count lines | > out", f"literal a| >> {name}":
+        readers = f"< {name} | count lines | > out", f"literal {name}| getfiles | hole"
+        for spec in *readers, f"literal a| >> {name}":
             with pytest.raises(pf.StageError, match=r"cut short|damaged"):
                 pf.pipe(spec).run_sync()
         assert (os.listdir(), Path(name).read_bytes()) == ([name], data)

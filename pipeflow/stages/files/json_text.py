@@ -104,7 +104,9 @@ def json_writer(default: Callable[[Any], Any] | None) -> Callable[[Any], str]:
             return "{" + ",".join([name(key) + exactly(item) for key, item in value.items()]) + "}"
         if isinstance(value, list | tuple):
             return f"[{','.join(map(exactly, value))}]"
-        return encode(value)
+        if default is None or value is None or isinstance(value, str | int | float):
+            return encode(value)
+        return exactly(default(value))
 
     def name(key: object) -> str:
         return encode(key) + ":" if type(key) is str else encode({key: 0})[1:-2]

@@ -38,7 +38,7 @@ async def file_blocks(path: str) -> AsyncGenerator[bytes, None]:
 
 
 def small_file(path: str) -> bytes | None:
-    """All of a regular file of at most one block, or None for any other file. This blocks."""
+    """All of a sound, regular file that unpacks to less than a block; or else None. This blocks."""
     status = os.stat(path)  # before it is opened, which a FIFO's writer would notice
     if not stat.S_ISREG(status.st_mode) or status.st_size >= BLOCK:
         return None
@@ -47,7 +47,22 @@ def small_file(path: str) -> bytes | None:
         data = os.read(descriptor, status.st_size + 1)
     finally:
         os.close(descriptor)
-    return data if len(data) == status.st_size else None
+    if len(data) != status.st_size:
+        return None
+    format = format_of(path)
+    return _unpacked_whole(data, Unpacker(format, path)) if format else data
+
+
+def _unpacked_whole(data: bytes, unpacker: Unpacker) -> bytes | None:
+    whole = b""
+    try:
+        for part in unpacker.feed(data, BLOCK):
+            if len(whole := whole + part) >= BLOCK:
+                return None
+        unpacker.finish()
+    except ValueError:
+        return None  # so that it is read in blocks, and its good lines come before the error
+    return whole
 
 
 def open_without_waiting(path: str, flags: int) -> int:
@@ -87,27 +102,40 @@ async def _readable(descriptor: int) -> None:
 
 def file_lines(path: str, decoder: LineDecoder) -> AsyncGenerator[list[str], None]:
     """The lines of a file, which is decompressed if its suffix says so."""
-    blocks = file_blocks(path)
-    if format := format_of(path):
-        blocks = _unpacked(blocks, Unpacker(format, path))
-    return lines_of(blocks, decoder)
+    return lines_of(_text_blocks(path), decoder)
+
+
+def _text_blocks(path: str) -> AsyncGenerator[bytes, None]:
+    blocks, format = file_blocks(path), format_of(path)
+    return _unpacked(blocks, Unpacker(format, path)) if format else blocks
+
+
+async def _one_block(block: bytes) -> AsyncGenerator[bytes, None]:
+    yield block
 
 
 async def counted_lines(
-    io: IO[Any, Any], counting: "Counting", path: str, decoder: LineDecoder
+    io: IO[Any, Any],
+    counting: "Counting",
+    path: str,
+    decoder: LineDecoder,
+    whole: bytes | None = None,
 ) -> AsyncGenerator[list[str], None]:
-    """`file_lines` before a checkpoint, which must not take half of a line for a record."""
+    """`file_lines` before a checkpoint, which must not take half of a line for a record.
+
+    `whole` is the file's content, if that has been read already.
+    """
     counts = counting.counts(io)
     await counts.begin_file(io, path)
-    blocks, block = file_blocks(path), b""
-    if format := format_of(path):
-        blocks = _unpacked(blocks, Unpacker(format, path))
+    blocks, block = _text_blocks(path) if whole is None else _one_block(whole), b""
     async with aclosing(blocks):
         async for block in blocks:
             yield decoder.feed(block)
             decoder.check()
     line_end = b"\n" if b"\n" in block else b"\r"
-    is_ended = format or not block or block.rstrip(b"\0").endswith(line_end)  # UTF-16 has zeros
+    is_ended = (
+        format_of(path) or not block or block.rstrip(b"\0").endswith(line_end)
+    )  # UTF-16 has zeros
     if is_ended or await counts.takes_unended_line(io, path):
         yield decoder.finish()
 

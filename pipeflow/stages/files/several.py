@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Final
 from anyio import to_thread
 
 from ...extend import IO
-from .compression import format_of
 from .encoding import Decoding
 from .lines import FirstLine, LineDecoder
 from .reading import counted_lines, file_lines, small_file
@@ -50,9 +49,11 @@ class FileReader:
         name = os.fsdecode(name)
         decoder = LineDecoder(self._decoding, f'"{name}"', marks_crlf=self._marks_crlf)
         self._is_at_top = self._marks_first
-        if self._is_quick and not format_of(name) and (data := self._timed(name)) is not None:
+        was_tried = self._is_quick
+        data = self._timed(name) if was_tried else None
+        if data is not None and self._counting is None:
             return self._whole(name, decoder, data)
-        self._blocks, self.has_more = self._in_blocks(name, decoder), True
+        self._blocks, self.has_more = self._in_blocks(name, decoder, data, was_tried), True
         return ()
 
     async def more(self) -> Iterable[str]:
@@ -67,18 +68,17 @@ class FileReader:
             await self._blocks.aclose()
 
     async def _in_blocks(
-        self, name: str, decoder: LineDecoder
+        self, name: str, decoder: LineDecoder, data: bytes | None, was_tried: bool
     ) -> AsyncGenerator[Iterable[str], None]:
-        data = None
-        if not (self._is_quick or format_of(name) or self._counting):
+        if not was_tried:
             data = await to_thread.run_sync(self._timed, name)
-        if data is not None:
-            yield self._whole(name, decoder, data)
-            return
-        if self._counting is None:
+        if self._counting is not None:
+            blocks = counted_lines(self._io, self._counting, name, decoder, data)
+        elif data is None:
             blocks = file_lines(name, decoder)
         else:
-            blocks = counted_lines(self._io, self._counting, name, decoder)
+            yield self._whole(name, decoder, data)
+            return
         async with aclosing(blocks):
             async for lines in blocks:
                 yield self._marked(name, lines)

@@ -62,6 +62,12 @@ class Target:
             text = "".join([self.queue.popleft() for _ in range(len(self.queue))])
             try:
                 self._write(text, sync=sync)
+            except UnicodeEncodeError as error:
+                self.error = ValueError(
+                    f"the output's encoding has no form for {error.object[error.start]!a}. Choose "
+                    "another with --output-encoding; from Python, with encoding="
+                )
+                raise self.error from None
             except Exception as error:
                 self.error = error
                 raise
