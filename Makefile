@@ -13,7 +13,7 @@ run: $(VENV)/has-core
 	$(BIN)/pipeflow serve tcp $(ARGS)
 
 test: $(VENV)/has-test
-	$(BIN)/pytest -q -n 2 $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist loadgroup $(ARGS)
 
 # On the newest CPython to be had; then once more on asyncio, with its eager tasks.
 test-newest:

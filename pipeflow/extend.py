@@ -39,6 +39,7 @@ from .graph.steps import (
     Step,
     Work,
     inline,
+    require_plain,
 )
 from .graph.traffic import Traffic
 from .in_flight import InFlight, shown_in_dumps
@@ -172,6 +173,7 @@ __all__ = [
     "named",
     "open_tasks",
     "publish",
+    "require_plain",
     "result_of",
     "server_pool",
     "shared",

@@ -37,6 +37,8 @@ FAMILIES = (
     "files.locking",
     "sockets",
     "redis",
+    "kafka",
+    "amqp",
 )
 
 # What the stages take as operands from Python, by their module in `pipeflow.spec`.
@@ -61,6 +63,8 @@ if TYPE_CHECKING:
     from ..spec.ranges import words as words
     from ..spec.strings import Target as Target
     from ..spec.strings import any_of as any_of
+    from .amqp import amqpread as amqpread
+    from .amqp import amqpwrite as amqpwrite
     from .files.commands import command as command
     from .files.commands import through as through
     from .files.formats import field as field
@@ -78,6 +82,8 @@ if TYPE_CHECKING:
     from .files.stages import read_file as read_file
     from .files.stages import write_bytes as write_bytes
     from .files.stages import write_file as write_file
+    from .kafka import kafkaread as kafkaread
+    from .kafka import kafkawrite as kafkawrite
     from .redis import redisappend as redisappend
     from .redis import redisread as redisread
     from .sockets import tcpclient as tcpclient

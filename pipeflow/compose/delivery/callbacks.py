@@ -342,7 +342,7 @@ async def _read(messages: Iterable[Any]) -> AsyncIterator[Any]:
 
 async def _read_in_thread(messages: Iterable[Any]) -> AsyncIterator[Any]:
     with closing(ClientThread("source")) as thread:
-        iterator = await thread.call(iter, messages)
+        iterator = await thread.call(lambda: iter(messages))
         try:
             while (message := await thread.call(lambda: next(iterator, _END))) is not _END:
                 yield message

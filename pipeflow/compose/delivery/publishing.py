@@ -1,6 +1,6 @@
 """A broker's sink at work: what arrives while one batch is on its way goes together in the next."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from typing import Any, Final, Generic, TypeVar
@@ -21,7 +21,7 @@ MAX_BACKLOG_BYTES: Final = 8 << 20
 SALVAGE_SECONDS: Final = 2.0
 
 # It returns once the broker has answered for them all, with the error of any that were refused.
-Send = Callable[[list[T]], Awaitable[dict[int, Exception] | None]]
+Send = Callable[[list[T]], Awaitable[Mapping[int, Exception] | None]]
 
 
 def publish(
