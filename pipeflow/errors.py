@@ -1,19 +1,26 @@
 """The exceptions of the engine."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 # A URL, or what was meant for one: the scheme may have been forgotten or mistyped.
 _MAY_BE_SECRET = re.compile(
-    r"(?<=://)\S+|(?<!\S)(?!\S*://)(?=[^\s:]*:[^\s<]\S*@|\S*password=)\S+"
-    r"|(?:(?<=redisread )|(?<=redisappend ))(?!\S*://)\S+",
+    r"(?<=://)\S+|(?<!\S)(?!\S*://)(?=[^\s:]*:[^\s<]\S*@|\S*password=)\S+",
     re.IGNORECASE,
 )
+_OPERAND_WITH_LOGIN = re.compile(r"(?<![^\s|:])([A-Za-z]\w*)(\s+)([^\s:@]+)(?=@)")
 
 
-def without_passwords(text: str) -> str:
-    """`text` with stars for the passwords in its URLs. Every other character keeps its place."""
+def without_passwords(text: str, is_secret: Callable[[str], bool] | None = None) -> str:
+    """`text` with stars for the passwords in its URLs. Every other character keeps its place.
+
+    After a stage whose name `is_secret`, even what looks like a mail address is taken for a login.
+    """
+    if is_secret is not None and "@" in text:
+        text = _OPERAND_WITH_LOGIN.sub(
+            lambda m: m[1] + m[2] + "*" * len(m[3]) if is_secret(m[1]) else m[0], text
+        )
 
     def masked(word: re.Match[str]) -> str:
         login, at, place = word[0].rpartition("@")

@@ -345,7 +345,7 @@ def as_flow(flow: Flow[A, B] | str, stages: Registry = _INSTALLED) -> Flow[A, B]
 
 @lru_cache(maxsize=256)
 def _parsed(text: str, stages: Registry) -> Flow[Any, Any]:
-    return Flow(parse(text, stages.read_stage), stages)
+    return Flow(parse(text, stages.read_stage, stages.is_secret), stages)
 
 
 def _not_a_flow(thing: object) -> TypeError:

@@ -72,7 +72,7 @@ def _flow(text: str, lines: list[_ScriptLine], stages: list[Any]) -> Flow[Any, A
     try:
         read_options(Scanner(_join(lines, (), starts)), syntax := Syntax())
         marks = syntax.separator, syntax.end or syntax.separator
-        pipelines = parse(_join(lines, marks, starts), registry.read_stage)
+        pipelines = parse(_join(lines, marks, starts), registry.read_stage, registry.is_secret)
     except SpecError as error:
         raise SpecError(error.reason, text, in_file(error.offset)) from error.__cause__
     return Flow(

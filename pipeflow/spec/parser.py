@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Final
 
-from ..errors import SpecError
+from ..errors import SpecError, without_passwords
 from ..graph.declaration import INPUT, OUTPUT, Call
 from ..graph.graph import Connector, Element, Pipeline, Use
 from .scanner import Scanner, abbreviates
@@ -28,14 +28,17 @@ class Syntax:
     escape: str | None = None
 
 
-def parse(text: str, read_stage: ReadStage) -> tuple[Pipeline, ...]:
+def parse(
+    text: str, read_stage: ReadStage, is_secret: Callable[[str], bool]
+) -> tuple[Pipeline, ...]:
     """The pipelines that `text` describes. Raises `SpecError`."""
     if len(text) > MAX_LENGTH:
         raise SpecError(f"a specification may have at most {MAX_LENGTH:,} characters")
-    syntax, whole = Syntax(), Scanner(text)
+    shown = without_passwords(text, is_secret)
+    syntax, whole = Syntax(), Scanner(text, locate=lambda why, at: SpecError(why, shown, at))
     has_options = read_options(whole, syntax)
     pipelines: list[list[Element]] = [[]]
-    pieces = list(_cut(text, whole.position, syntax))
+    pieces = list(_cut(text, shown, whole.position, syntax))
     for number, (piece, ends_pipeline) in enumerate(pieces):
         if piece.at_end():
             follows_options = has_options and number == 0 and not ends_pipeline
@@ -49,14 +52,14 @@ def parse(text: str, read_stage: ReadStage) -> tuple[Pipeline, ...]:
     return tuple(tuple(pipeline) for pipeline in pipelines if pipeline)
 
 
-def _cut(text: str, position: int, syntax: Syntax) -> Iterator[tuple[Scanner, bool]]:
+def _cut(text: str, shown: str, position: int, syntax: Syntax) -> Iterator[tuple[Scanner, bool]]:
     """Each stage's text, with escapes undone, and whether its pipeline ends with it."""
     characters: list[str] = []
     offsets: list[int] = []
 
     def piece() -> Scanner:
         at = [*offsets, position]
-        scanner = Scanner("".join(characters), locate=lambda why, n: SpecError(why, text, at[n]))
+        scanner = Scanner("".join(characters), locate=lambda why, n: SpecError(why, shown, at[n]))
         characters.clear()
         offsets.clear()
         return scanner
@@ -66,7 +69,7 @@ def _cut(text: str, position: int, syntax: Syntax) -> Iterator[tuple[Scanner, bo
         is_special = character in (syntax.separator, syntax.end)
         if character == syntax.escape or (is_special and following == character):
             if not following:
-                raise SpecError("nothing follows the escape character", text, position)
+                raise SpecError("nothing follows the escape character", shown, position)
             characters.append(following)
             offsets.append(position)
             position += 1

@@ -36,6 +36,10 @@ class Registry:
     def find(self, name: str) -> Declaration | None:
         return _first(name, iter(self._own)) or _installed(name.lower())
 
+    def is_secret(self, name: str) -> bool:
+        """Whether there is such a stage, and it has declared that its operands are secret."""
+        return (declaration := self.find(name)) is not None and declaration.secret
+
     def not_found(self, word: str) -> str:
         """What to tell someone who named a stage that there is not."""
         if (path := word.lstrip("<>")) and (sign := word.removesuffix(path)) in ("<", ">", ">>"):
@@ -49,7 +53,7 @@ class Registry:
             raise scanner.error(f"stages are nested more than {MAX_NESTING} deep")
         if scanner.depth:
             read_options(scanner, None)
-        written = without_passwords(scanner.text[scanner.position :].strip())
+        written = without_passwords(scanner.text[scanner.position :].strip(), self.is_secret)
         word = scanner.require(scanner.peek_word() or None, "a stage")
         declaration = self.find(word)
         if declaration is None:

@@ -22,7 +22,7 @@ from ...graph.graph import Node
 from ...graph.steps import Place, Placed, Work
 from ..helper import Helper, Nudge
 from .ledger import ACCUSED_SECONDS, Ledger
-from .metrics import GAUGES, TOTALS, Series
+from .metrics import GAUGES, LAG, TOTALS, Series
 from .neighbours import finishes_before_consuming, keeps_everything, require_reader
 from .policy import BrokerError, BrokerUnavailable, Delivery, Reconnection
 from .subscription import Id, Subscription, Unreadable
@@ -292,7 +292,7 @@ class _Consumer:
         return {
             ("source_held_messages", *self._labels): len(self._ledger.held),
             ("source_paused", *self._labels): int(self._health.outage is not None),
-            **{("source_lag_messages", *self._labels, part): n for part, n in self._lag.items()},
+            **{(LAG, *self._labels, part): n for part, n in self._lag.items()},
         }
 
 

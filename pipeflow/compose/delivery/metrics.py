@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 Series = tuple[str, ...]  # a metric's name, and then the values of its labels
 
+LAG = "source_lag_messages"  # every consumer sees the same backlog, so theirs are not added up
 TOTALS: Counter[Series] = Counter()
 GAUGES: set[Callable[[], dict[Series, int]]] = set()  # one for each source that is running
 
@@ -13,6 +14,5 @@ def source_readings() -> dict[Series, float]:
     readings = TOTALS.copy()
     for read in list(GAUGES):
         for series, value in read().items():
-            is_shared = series[0] == "source_lag_messages"  # each consumer sees the same backlog
-            readings[series] = value if is_shared else readings[series] + value
+            readings[series] = value if series[0] == LAG else readings[series] + value
     return dict(readings)

@@ -35,7 +35,7 @@ class BrokerUnavailable(BrokerError):
 
 @dataclass(frozen=True, kw_only=True)
 class Delivery:
-    """How a broker's messages are read and retried. See docs/workers.md for each option."""
+    """How a broker's messages are read and retried. See docs/queue-workers.md for each option."""
 
     decode: Callable[[bytes], Any]
     once: bool

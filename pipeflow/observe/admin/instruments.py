@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any, Final
 
+from ...compose.delivery.metrics import source_readings
 from ...compose.enclosing import calls_in
 from ...compose.service.service import Service
 from ...core.run import Run
@@ -100,7 +101,7 @@ class Instruments:
                 calls = calls_in(service._graph.nodes)
                 first = self._records.app_label(next(c.name for c in calls if c.inner is None))
                 counts["service_calls", first] += service.pending
-        return readings | counts | await self._records.read()
+        return readings | counts | source_readings() | await self._records.read()
 
     def _pools(self) -> Iterator[tuple[str, int, int]]:
         for name, pool in self._named_pools():

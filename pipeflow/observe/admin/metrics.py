@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 from .instruments import BUCKETS, EXPIRY, Readings
 from .roster import is_counter
 
+_SOURCE: Final = "stage", "source", "group"
 # Each metric's help, and then the names of its labels.
 METRICS: Final = {
     "records_taken_total": ("Records that a stage has taken.", "stage"),
@@ -36,6 +37,12 @@ METRICS: Final = {
     "mail_deferred_total": ("Attempts by a route after which a message had to wait.", "route"),
     "mail_bounced_total": ("Messages that a route has given up.", "route"),
     "mail_route_up": ("Workers for which a route is not paused.", "route"),
+    "source_acknowledged_total": ("Messages that a source has acknowledged.", *_SOURCE),
+    "source_failures_total": ("Attempts at its messages that have failed.", *_SOURCE),
+    "source_dead_letters_total": ("Messages that it has made dead letters.", *_SOURCE),
+    "source_held_messages": ("Messages that it has taken, and not settled.", *_SOURCE),
+    "source_paused": ("Consumers that are paused, since every message fails.", *_SOURCE),
+    "source_lag_messages": ("Messages that await its group.", *_SOURCE, "partition"),
     "workers": ("Workers, by state.", "state"),
     "worker_starts_total": ("Workers started, replacements included.",),
     "reloads_total": ("Reloads that were asked for, and have succeeded.",),

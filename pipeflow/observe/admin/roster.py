@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Final
 
+from ...compose.delivery.metrics import LAG
 from .instruments import EXPIRY, Readings
 
 PATIENCE: Final = 2.0  # seconds, for an event loop to answer
@@ -87,6 +88,8 @@ class Roster:
                 for series, value in worker.readings.items():
                     if series[0] == EXPIRY:
                         readings[series] = min(value, readings.get(series, value))
+                    elif series[0] == LAG:
+                        readings[series] = max(value, readings[series])
                     elif not is_counter(series[0]):
                         readings[series] += value
         return readings

@@ -79,7 +79,8 @@ def read_flow(scanner: Scanner) -> Flow[Any, Any]:
     if not text.endswith(")"):
         raise scanner.error("this parenthesis is not closed; write || for | within it", start)
     try:
-        return pipe(Flow(parse(text[1:-1], scanner.registry.read_stage), scanner.registry))
+        registry = scanner.registry
+        return pipe(Flow(parse(text[1:-1], registry.read_stage, registry.is_secret), registry))
     except SpecError as error:
         raise scanner.error(error.reason, start + 1 + error.offset) from error.__cause__
     except RecursionError:

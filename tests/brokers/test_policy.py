@@ -1,0 +1,246 @@
+"""The delivery policy that all brokers share, on a broker that is only a list."""
+
+import random
+from collections import Counter
+from contextlib import nullcontext
+from itertools import islice
+
+import anyio
+import pytest
+from support.sockets import until
+
+import pipeflow as pf
+from pipeflow import extend
+
+pytestmark = pytest.mark.usefixtures("logs")
+
+
+class Memory(extend.Subscription):
+    words = extend.Words("Memory", "list")
+    log = extend.Logger("pipeflow.memory")
+    source = "jobs"
+
+    def __init__(self, count):
+        self.unread = dict.fromkeys(range(count))
+        self.acknowledged, self.released, self.dead = [], {}, {}
+
+    def leaving(self):
+        return nullcontext()
+
+    async def join(self):
+        pass
+
+    async def fetch(self, count, wait):
+        await anyio.sleep(0 if self.unread else min(wait, 0.01))
+        return {id: self.unread.pop(id) or b"%d" % id for id in list(islice(self.unread, count))}
+
+    async def is_exhausted(self):
+        return not self.unread
+
+    async def retake(self, attempts):
+        return {id: b"%d" % id for id in attempts}
+
+    async def acknowledge(self, ids):
+        self.acknowledged += ids
+
+    async def release(self, attempts):
+        self.released |= attempts
+
+    async def bury(self, letters):
+        self.dead |= {letter.id: letter.attempts for letter in letters}
+
+    async def lag(self):
+        return {"": len(self.unread)}
+
+    def settled(self):
+        return len(self.acknowledged) + len(self.dead)
+
+
+@extend.builtin("memory", inputs=0, acknowledges=True, ends=lambda _, once=False, **more: once)
+def read(broker, **options):
+    usual = {"once": False, "attempts": 3, "backoff": 0, "batch": 1000, "window": 10_000}
+    delivery = extend.Delivery(decode=int, **usual | {"timeout": 30} | options)
+    return extend.consume(lambda: broker, delivery)
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr("pipeflow.compose.delivery.supply._PAUSING", pf.Retry(delay=0.002))
+    monkeypatch.setattr("pipeflow.compose.delivery.ledger.ACCUSED_SECONDS", 0.1)
+
+
+def isolated(function, processes=4, **options):
+    return pf.pool(pf.map(function, **options), processes, ordered=False, on_error="isolate")
+
+
+def pauses(logs):
+    return sum(event["event"] == "reading is paused" for event in logs)
+
+
+def refusing(bad):
+    def work(number):
+        if number in bad:
+            raise ValueError("no good")
+
+    return work
+
+
+@pytest.mark.parametrize("attempts", [1, 3])
+@pytest.mark.parametrize(("count", "before"), [(2, 0), (5, 0), (3000, 0), (3000, 1500)])
+async def test_an_outage_makes_no_dead_letters_and_few_calls(logs, attempts, count, before):
+    broker, failures = Memory(count), []
+
+    async def work(number):
+        await anyio.sleep(0)
+        if number >= before and pauses(logs) < 5:
+            failures.append(number)
+            raise RuntimeError("the database is down")
+
+    async with (read(broker, attempts=attempts) | isolated(work)).start():
+        await until(lambda: broker.settled() == count)
+    assert (sorted(broker.acknowledged), broker.dead) == (list(range(count)), {})
+    assert len(failures) < 70
+
+
+async def test_after_an_outage_the_messages_come_in_their_order(logs):
+    broker, done = Memory(100), []
+
+    def work(number):
+        if pauses(logs) < 3:
+            raise RuntimeError("the database is down")
+        done.append(number)
+
+    async with (read(broker) | isolated(work, 1)).start():
+        await until(lambda: broker.settled() == 100)
+    assert done == list(range(100))
+
+
+async def test_a_store_of_batches_that_is_down_makes_no_dead_letters(logs):
+    broker = Memory(500)
+
+    def store(batch):
+        if pauses(logs) < 3:
+            raise RuntimeError("the database is down")
+
+    async with (read(broker, attempts=1) | pf.batch(50, within=0.01) | isolated(store, 1)).start():
+        await until(lambda: broker.settled() == 500)
+    assert broker.dead == {}
+
+
+async def test_a_lone_message_is_given_up_unless_it_could_not_connect(logs):
+    async def work(number):
+        if pauses(logs) < 3:
+            raise RuntimeError("the request failed") from cause
+
+    for cause, dead in (None, {0: 3}), (ConnectionRefusedError(), {}):  # noqa: B007
+        broker = Memory(1)
+        async with (read(broker) | isolated(work)).start():
+            await until(broker.settled)
+        assert broker.dead == dead
+
+
+async def test_a_message_that_can_never_connect_is_given_up_once_another_has_succeeded(logs):
+    broker = Memory(1)
+
+    def work(number):
+        if number == 0:
+            raise ConnectionRefusedError
+
+    async with (read(broker) | isolated(work)).start():
+        await until(lambda: pauses(logs))
+        broker.unread[1] = None
+        await until(lambda: broker.settled() == 2)
+    assert [*broker.dead] == [0]
+
+
+async def test_a_long_run_of_bad_messages_is_got_through():
+    broker, bad = Memory(400), range(20, 320)
+    async with (read(broker) | isolated(refusing(bad))).start():
+        await until(lambda: broker.settled() == 400, 30)
+    assert broker.dead == dict.fromkeys(bad, 3)
+
+
+async def test_many_scattered_bad_messages_cause_no_pause(logs):
+    broker, bad = Memory(300), set(random.Random(1).sample(range(299), 100))
+    async with (read(broker) | isolated(refusing(bad))).start():
+        await until(lambda: broker.settled() == 300)
+    assert (broker.dead.keys(), pauses(logs)) == (bad, 0)
+
+
+async def test_bad_messages_that_fail_after_all_the_rest_have_succeeded_are_given_up(logs):
+    broker, bad = Memory(30), {3, 4, 20}
+    work = isolated(refusing(bad), 30, retry=pf.Retry(delay=0.01))
+    async with (read(broker, attempts=1) | work).start():
+        await until(lambda: broker.settled() == 30)
+    assert (broker.dead.keys(), pauses(logs)) == (bad, 0)
+
+
+async def test_a_stop_in_an_outage_counts_no_attempts(logs):
+    broker = Memory(50)
+    async with (read(broker, attempts=1) | isolated(refusing(range(50)))).start():
+        await until(lambda: pauses(logs) >= 2)
+    assert (broker.dead, {*broker.released.values()}) == ({}, {0})
+    assert len(broker.released) + len(broker.unread) == 50
+
+
+async def test_once_does_not_take_an_outage_for_the_end():
+    broker = Memory(100_000)
+    with pytest.raises(pf.StageError, match=r"every message fails.*no good"):
+        await (read(broker, once=True, timeout=0.02) | isolated(refusing(range(100_000)))).run()
+    assert broker.dead == {}
+
+
+async def test_once_finishes_the_retries_that_are_due():
+    broker = Memory(50)
+    await (read(broker, once=True) | isolated(refusing({7, 48}))).run()
+    assert (broker.dead, broker.released) == ({7: 3, 48: 3}, {})
+
+
+@pytest.mark.parametrize("seed", range(12))
+async def test_whatever_happens_each_message_is_settled_once_and_truly(seed):
+    chance, broker, stored = random.Random(seed), Memory(600), Counter()
+    bad, down = set(chance.sample(range(600), 10)), range(*sorted(chance.sample(range(700), 2)))
+    calls, last = iter(range(10**9)), chance.randrange(50, 500)
+
+    async def work(number):
+        await anyio.sleep(0)
+        if (call := next(calls)) == last:
+            run.stop() if seed % 2 else run.cancel()
+        if number in bad or call in down[:40]:
+            raise ValueError("no good")
+        return number
+
+    flow = read(broker, attempts=chance.choice([1, 2])) | isolated(work) | pf.batch(7, within=0.002)
+    async with (flow | pf.map(stored.update)).start() as run:
+        await run
+    settled = [*broker.acknowledged, *broker.dead, *broker.released, *broker.unread]
+    assert sorted(settled) == list(range(600))
+    assert set(broker.acknowledged) <= stored.keys()
+    assert broker.dead.keys() <= bad
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        "amqpread hunter2@127.0.0.1 jobs | hole",
+        "literl a| amqpwrite hunter2@127.0.0.1 jobs",
+        "literal a| append kafkaread hunter2@127.0.0.1 jobs g | hole",
+    ],
+)
+def test_the_login_of_any_secret_stage_is_kept_out_of_errors(spec):
+    with pytest.raises(pf.SpecError) as caught:
+        pf.pipe(spec)
+    assert "*******@127.0.0.1" in str(caught.value)
+
+
+def test_a_mail_address_is_no_secret():
+    with pytest.raises(pf.SpecError, match=r"ann@example\.org"):
+        pf.pipe("literal ann@example.org | nosuchstage")
+
+
+@pytest.mark.parametrize("data", [b'{"a":1}', b' {"a":1}\r\n', b'\xef\xbb\xbf{"a":1}'])
+def test_json_may_have_blanks_around_it_but_nothing_else(data):
+    decode = extend.codec_of("json").decode
+    assert decode(data) == {"a": 1}
+    with pytest.raises(ValueError, match="Extra data"):
+        decode(data + b"x")
