@@ -8,8 +8,8 @@ from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import KW_ONLY, dataclass, field
 from functools import lru_cache
-from inspect import isasyncgenfunction, iscoroutinefunction
-from types import CoroutineType, FunctionType
+from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, isasyncgenfunction, iscoroutinefunction
+from types import CoroutineType, FunctionType, MethodType
 from typing import Any, Final, Generic
 
 from typing_extensions import TypeVar
@@ -59,6 +59,9 @@ def is_pending(result: object, record: object) -> bool:
 
 def is_async(function: object) -> bool:
     """Whether calling `function` is known to give a coroutine or an async generator."""
+    plain = function.__func__ if type(function) is MethodType else function
+    if type(plain) is FunctionType and not plain.__dict__:  # `inspect` takes ten times as long.
+        return bool(plain.__code__.co_flags & (CO_COROUTINE | CO_ASYNC_GENERATOR))
     candidates = function, type(function).__call__
     return any(iscoroutinefunction(each) or isasyncgenfunction(each) for each in candidates)
 

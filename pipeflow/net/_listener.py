@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 from weakref import WeakSet
 
 import anyio
@@ -31,6 +31,7 @@ _ACCEPTS_AT_ONCE = 32
 _MAX_REFUSING = 128
 _RETRY_AFTER = 0.1
 _LINGER_WHEN_STOPPING = 0.1
+_STREAM = int(socket.SOCK_STREAM)
 _EXHAUSTED = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM}
 
 
@@ -39,6 +40,7 @@ class _Socket:
     """A listening socket, with any of other workers on the same address that it stands in for."""
 
     own: socket.socket
+    family: int
     endpoint: Endpoint  # with the address that was bound
     host: str  # as it was given
     opening: OpeningRules | None
@@ -131,7 +133,7 @@ class Listener:
             rules = replace(rules, proxies=TrustedProxies(endpoint.proxies))
         opening = rules if endpoint.tls or endpoint.proxy else None
         bound = replace(endpoint, address=Address.of(sock.getsockname()))
-        self._sockets.append(_Socket(sock, bound, host, opening, accepts_at_once))
+        self._sockets.append(_Socket(sock, int(sock.family), bound, host, opening, accepts_at_once))
 
     @classmethod
     async def hand_over_inherited(cls) -> None:
@@ -227,7 +229,8 @@ class Listener:
         is_tcp = by.endpoint.address.port != 0
         for _ in range(by.accepts_at_once):
             try:
-                sock, peer = listening.accept()
+                # `accept` wraps this, and spends more on enums than the system does on the call.
+                fd, peer = listening._accept()  # type: ignore[attr-defined]
             except BlockingIOError:
                 return
             except OSError as error:
@@ -235,6 +238,7 @@ class Listener:
                     self._rest(error)
                     return
                 continue  # That client left before it was accepted.
+            sock = cast(socket.socket, socket.SocketType(by.family, _STREAM, 0, fd))
             if is_tcp and peer is None:
                 sock.close()  # That is how macOS says so.
             elif len(self.connections) < self._max_connections:
