@@ -105,3 +105,9 @@ def shared():
     if not folder.is_dir():
         pytest.skip("there is no shared/ folder beside the checkout")
     return folder
+
+
+@pytest.fixture(params=["asyncio", "trio"])
+def each_command_backend(request, monkeypatch):
+    """Run the test twice, with the commands that it starts on each back end."""
+    monkeypatch.setenv("PIPEFLOW_BACKEND", request.param)

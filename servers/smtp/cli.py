@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 import pipeflow as pf
-from pipeflow.cli.serving import Settings, run_server, server_options
+from pipeflow.cli.serving import Settings, option_once, run_server, server_options
 from pipeflow.extend import Logger
 
 from . import stages
@@ -48,15 +48,15 @@ _SINKS = {
 
 
 @click.command("smtp")
-@click.option("--spool", type=PATH, help="Keep mail in this spool, for a relay.")
-@click.option("--maildir", type=PATH, metavar="DIR", help="Deliver here.  [default: ./mail]")
-@click.option("--mbox", type=PATH, metavar="FILE", help="Append to this mbox.")
-@click.option(
+@option_once("--spool", type=PATH, help="Keep mail in this spool, for a relay.")
+@option_once("--maildir", type=PATH, metavar="DIR", help="Deliver here.  [default: ./mail]")
+@option_once("--mbox", type=PATH, metavar="FILE", help="Append to this mbox.")
+@option_once(
     "--pipeline",
     metavar="SPEC",
     help="Run each message through this, or MODULE:NAME; then store it, if you say where.",
 )
-@click.option("--relay", "to", metavar="HOST:PORT", help="Also relay the spool to this next hop.")
+@option_once("--relay", "to", metavar="HOST:PORT", help="Also relay the spool to this next hop.")
 @click.option("--domain", multiple=True, help="Let anyone send to this domain. Repeatable.")
 @click.option(
     "--trust",
@@ -66,9 +66,9 @@ _SINKS = {
 )
 @click.option("--hostname", help="Our name in greetings and Received headers.")
 @click.option("--implicit-tls", is_flag=True, help="Speak only TLS, rather than offer STARTTLS.")
-@click.option("--auth-file", type=FILE, help="Who may log in: see `pipeflow password`.")
-@click.option("--aliases", type=FILE, help="Lines of name: address, as in /etc/aliases.")
-@click.option("--recipients", type=FILE, help="The only addresses that there are at a --domain.")
+@option_once("--auth-file", type=FILE, help="Who may log in: see `pipeflow password`.")
+@option_once("--aliases", type=FILE, help="Lines of name: address, as in /etc/aliases.")
+@option_once("--recipients", type=FILE, help="The only addresses that there are at a --domain.")
 @click.option("--max-size", type=SIZE, default="64m", help="The largest message.")
 @click.option("--max-recipients", type=click.IntRange(1), default=MAX_RECIPIENTS)
 @click.option("--timeout", type=DURATION, default="5m", help="Drop a client that is this silent.")
@@ -151,8 +151,8 @@ def _sink(settings: Settings, options: dict[str, Any]) -> tuple[pf.Flow[Any, Any
 
 
 @click.command()
-@click.option("--spool", "path", type=PATH, required=True, help="The spool to deliver from.")
-@click.option("--to", metavar="HOST:PORT", required=True, help="The next hop.")
+@option_once("--spool", "path", type=PATH, required=True, help="The spool to deliver from.")
+@option_once("--to", metavar="HOST:PORT", required=True, help="The next hop.")
 @click.option("--once", is_flag=True, help="Deliver what is due, then exit.")
 @click.option("--access-log", is_flag=True, help="Log each message delivered.")
 @relay_options

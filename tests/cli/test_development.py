@@ -106,6 +106,7 @@ def test_only_the_files_that_the_options_choose_cause_a_reload(tmp_path, loop):
     assert changed == {str(tmp_path / "src/answer.txt")}
 
 
+@pytest.mark.usefixtures("each_command_backend")
 def test_an_env_file_gives_way_to_the_environment_and_is_read_by_each_new_worker(tmp_path):
     write_app(tmp_path, "os.environ['A'] + os.environ['B']")
     text = '# notes\nexport A="é ${B}"\nB=file\nWEB_CONCURRENCY=2'
@@ -123,6 +124,7 @@ def test_web_concurrency_is_only_for_the_web_server():
         assert "workers" not in server.logged("listening")[0]
 
 
+@pytest.mark.usefixtures("each_command_backend")
 def test_the_app_directory_is_searched_before_the_current_one(tmp_path):
     (tmp_path / "src").mkdir()
     write_app(tmp_path, "'here'")

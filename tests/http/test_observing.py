@@ -110,7 +110,9 @@ async def test_a_dump_lists_requests_wherever_they_are_and_after_their_clients_l
     assert re.search(rf"other tasks?:{frame}stuck_here", dump)
 
 
-@pytest.mark.parametrize("workers", [[], ["--workers", "2"]], ids=["alone", "workers"])
+@pytest.mark.parametrize(
+    "workers", [[], ["--backend", "trio"], ["--workers", "2"]], ids=["alone", "trio", "workers"]
+)
 def test_an_operator_sees_counts_durations_and_the_requests_that_hang(workers, tmp_path):
     release = tmp_path / "release"
     command = "serve", "http", *HANGING, "--admin-port", "0", "--grace", "0", *workers

@@ -10,6 +10,7 @@ from support.sockets import client_tls, dial, exchange, has_ipv6, read_all, serv
 
 import pipeflow as pf
 from pipeflow import net
+from pipeflow.net._endpoint import bind_among
 from pipeflow.net._proxy import parse_header
 from pipeflow.servers import http, tcp
 
@@ -116,6 +117,13 @@ async def test_ipv4_and_ipv6_can_share_a_port():
     async with describing(f"[::1]:{port}", f"127.0.0.1:{port}"):
         assert (await exchange(port, b"a\n", "::1")).endswith(b" [::1]:%d\n" % port)
         assert (await exchange(port, b"a\n")).endswith(b" 127.0.0.1:%d\n" % port)
+
+
+def test_the_ipv6_wildcard_leaves_ipv4_to_an_endpoint_that_asks_for_it(monkeypatch):
+    monkeypatch.setattr(socket, "create_server", lambda _, **options: options["dualstack_ipv6"])
+    for other, takes_ipv4 in ("0.0.0.0:80", False), ("0.0.0.0:81", True), ("unix:s", True):
+        endpoints = net.Endpoint.parse_all(["[::]:80", other])
+        assert bind_among(endpoints[0].address, endpoints) is takes_ipv4
 
 
 async def test_each_endpoint_has_its_own_ways_and_a_stage_can_tell_them_apart():

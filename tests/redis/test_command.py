@@ -1,6 +1,7 @@
 """The stages from the command line, their operands, and life without coredis."""
 
 import os
+import signal
 import subprocess
 import sys
 
@@ -36,6 +37,18 @@ def test_sigterm_leaves_nothing_finished_unacknowledged(server, tmp_path):
         wait_until(server.is_done)
         command.stop()
     assert (out.read_text(), command.lines, server.consumers()) == ("a\nb\n", [], [])
+
+
+def test_workers_share_a_stream_through_a_deploy_and_do_each_entry_once(server, tmp_path):
+    out, entries = tmp_path / "out", []
+    with served("run", f"redisread {server.url} jobs g | >> {out}", "--workers", 2) as command:
+        command.process.send_signal(signal.SIGHUP)
+        while not command.logged("workers replaced"):
+            entries.append(str(len(entries)))
+            server.add(entries[-1])
+            wait_until(server.is_done)
+        assert command.stop() == 0
+    assert (sorted(out.read_text().split()), server.consumers()) == (sorted(entries), [])
 
 
 def test_sigterm_finishes_the_entry_in_hand(server, tmp_path):

@@ -176,6 +176,7 @@ def test_workers_share_a_sink(tmp_path, sink):
     assert sorted(body.split()[-1] for body in stored()) == texts
 
 
+@pytest.mark.usefixtures("each_command_backend")
 def test_the_gateway_in_the_manual_acknowledges_only_what_the_webhook_took(tmp_path):
     class Webhook(BaseHTTPRequestHandler):
         def do_POST(self):

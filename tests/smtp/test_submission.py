@@ -55,6 +55,7 @@ async def test_the_whole_internet_cannot_be_trusted(given, complaint):
             pass
 
 
+@pytest.mark.usefixtures("each_command_backend")
 def test_trust_replaces_loopback_on_the_command_line():
     def reply(source):
         with smtplib.SMTP("127.0.0.1", server.port, "me.test", 30, (source, 0)) as client:

@@ -51,6 +51,7 @@ def test_tls_on_a_unix_socket(tmp_path):
         assert ask(tmp_path / "s", b"echo\n", tls=client_tls()) == b"echo\n"
 
 
+@pytest.mark.usefixtures("each_command_backend")
 def test_a_proxy_takes_tls_for_an_upstream_and_says_in_one_line_that_it_is_down(tmp_path):
     certificate().private_key_and_cert_chain_pem.write_to_path(pem := tmp_path / "site.pem")
     with served("serve", "tcp", "--pipeline", "xlate upper") as upstream:

@@ -52,9 +52,10 @@ def test_redis_clients_talk_to_workers_over_tls(folder, program):
     assert {event["level"] for event in server.events} == {"info"}
 
 
-def test_draining_answers_the_commands_that_have_arrived(folder):
+@pytest.mark.parametrize("loop", ["asyncio", "trio"])
+def test_draining_answers_the_commands_that_have_arrived(folder, loop):
     with (
-        served(*JSON_ON_ANY_PORT, program=["kv.py"], cwd=folder) as server,
+        served(*JSON_ON_ANY_PORT, "--backend", loop, program=["kv.py"], cwd=folder) as server,
         socket.create_connection(("127.0.0.1", server.port), 20) as sock,
         sock.makefile("rb") as replies,
     ):

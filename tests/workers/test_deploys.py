@@ -18,10 +18,11 @@ import trustme
 from cryptography.hazmat.primitives import serialization
 from support.admin import Admin
 from support.processes import served, wait_until
-from support.sockets import ask, authority, certificate, client_tls
+from support.sockets import ask, authority, certificate, client_tls, exchange
 from websockets.sync.client import connect
 
 from pipeflow import net
+from pipeflow.servers import http
 
 EXPIRY = "certificate_expiry_timestamp_seconds"
 
@@ -216,6 +217,23 @@ def test_a_clients_certificate_is_checked_and_reaches_the_app(pem, loop, wanted)
                 told(None)
         plain = server.wait_for("listening", count=2)["port"]
         assert httpx.get(f"http://127.0.0.1:{plain}/", trust_env=False).json() is None
+
+
+async def test_a_clients_chain_has_its_intermediate_where_python_tells_of_it(pem):
+    (root := trustme.CA()).cert_pem.write_to_path(pem.with_name("clients.pem"))
+    (ann := root.create_child_ca().issue_cert("ann.test")).configure_cert(client := client_tls())
+    chains = []
+
+    async def app(scope, receive, send):
+        chains.append(scope["extensions"]["tls"]["client_cert_chain"])
+        await send({"type": "http.response.start", "status": 204})
+        await send({"type": "http.response.body"})
+
+    tls = net.server_context(pem, ca_certs=pem.with_name("clients.pem"))
+    async with http.serve(app=app, lifespan="off", port=0, tls=tls) as server:
+        await exchange(server.port, b"GET / HTTP/1.0\r\n\r\n", tls=client)
+    sent = tuple(each.bytes().decode() for each in ann.cert_chain_pems)
+    assert chains == [sent if sys.version_info >= (3, 13) else sent[:1]]
 
 
 def test_a_key_may_have_a_password_and_ciphers_may_be_chosen(pem):

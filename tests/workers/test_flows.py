@@ -182,6 +182,18 @@ def test_an_endless_flow_outlasts_sighup(job, log):
         assert run.stop() == 0
 
 
+@pytest.mark.parametrize("loop", ["asyncio", "trio"])
+def test_a_run_with_an_admin_port_and_no_workers_is_still_cancelled_by_ctrl_c(job, loop):
+    with job.run("job:batched", "--admin-port=0", "--backend", loop) as run:
+        run.wait_for("idle")
+        admin = Admin(run)
+        assert admin.metrics()["records_taken_total batch(100)"] == 3
+        assert "batch(100)" in admin.get("/dump")[1]
+        run.process.send_signal(signal.SIGINT)
+        assert run.wait() == 130
+    assert (job.lines("done"), len(run.lines)) == ([], len(run.events))
+
+
 def test_a_killed_worker_is_replaced(job):
     with job.run("job:worker", "--workers=1") as run:
         os.kill(pids(run)[0], signal.SIGKILL)

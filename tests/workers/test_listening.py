@@ -9,7 +9,7 @@ import sys
 import pytest
 from click.testing import CliRunner
 from support.processes import served
-from support.sockets import ask, certificate, client_tls
+from support.sockets import ask, authority, certificate, client_tls
 
 from pipeflow.cli.main import main
 
@@ -98,6 +98,20 @@ def test_systemds_own_activator_starts_a_server(program, tmp_path):
         assert activator.wait(20) == 0
 
 
+def test_curl_speaks_the_proxy_protocol_and_follows_a_redirection(program, pem):
+    authority().cert_pem.write_to_path(ca := pem.with_name("ca.pem"))
+    pem.with_name("a.txt").write_text("secure")
+    listen = [f"--listen=127.0.0.1:0,{words}" for words in ("redirect", "tls", "tls,proxy")]
+    with served("serve", "http", pem.parent, *listen, "--ssl-certfile", pem) as server:
+        plain, _, proxied = ports(server, 3)
+        curl = program("curl"), "-sS", "--noproxy", "*", "--cacert", ca
+        for way in (
+            ["-L", f"http://localhost:{plain}/a.txt"],
+            ["--haproxy-protocol", f"https://localhost:{proxied}/a.txt"],
+        ):
+            assert subprocess.check_output([*curl, *way], timeout=30) == b"secure"
+
+
 def test_sockets_that_were_meant_for_another_process_are_left_alone():
     with served("serve", "tcp", env={"LISTEN_PID": "1", "LISTEN_FDS": "1"}) as server:
         assert ask(server.port, b"a\n") == b"a\n"
@@ -113,6 +127,7 @@ def test_sockets_that_were_meant_for_another_process_are_left_alone():
         ("tcp --fd 9 --uds s", "give --uds or --fd"),
         ("tcp --pipeline reverse --pipeline xlate", "--pipeline takes one value"),
         ("http --app a:app --app b:app", "--app takes one value"),
+        ("smtp --relay a:25 --relay b:25", "--relay takes one value"),
         ("tcp --listen 7001", "HOST:PORT"),
         ("tcp --listen fd:web", "no socket was passed in"),
         ("http --listen 127.0.0.1:0 --listen 192.0.2.1:0", "name the directory to publish"),

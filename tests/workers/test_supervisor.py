@@ -98,6 +98,7 @@ def test_connections_are_spread_evenly_and_sigterm_drains_every_worker(app, loop
     assert not any(map(is_running, pids(server)))
 
 
+@pytest.mark.usefixtures("each_command_backend")
 def test_a_killed_worker_is_replaced_and_its_next_clients_wait_for_that(app):
     with workers(app, count=1) as server:
         os.kill(pids(server)[0], signal.SIGKILL)
@@ -122,6 +123,7 @@ def test_replacements_that_cannot_start_back_off_and_then_fail_the_command(app):
     ]  # fmt: skip
 
 
+@pytest.mark.usefixtures("each_command_backend")
 def test_sighup_brings_in_new_code_and_every_client_is_answered(app):
     answers, done = [], threading.Event()
 
@@ -282,6 +284,7 @@ flow = pf.map(listen)
         assert server.stop() == 0
 
 
+@pytest.mark.usefixtures("each_command_backend")
 def test_workers_are_recycled_after_their_share_and_every_client_is_answered(app):
     options = "--limit-max-requests", 20, "--limit-max-requests-jitter", 10
     shares = Counter()
