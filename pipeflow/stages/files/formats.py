@@ -290,19 +290,27 @@ def field(names: str | Sequence[str]) -> Placed[Any, Any]:
     if not wanted:
         raise ValueError("the name of a field is missing")
 
-    by_keys = itemgetter(*wanted)
+    by_keys, count = itemgetter(*wanted), len(wanted)
+    is_all_text = True  # so far, as the values of a CSV are
 
     def one(record: Any) -> str:
         value = record.get(wanted[0]) if type(record) is dict else None
         return value if type(value) is str else as_text(_value(record, wanted[0]))
 
     def several(record: Any) -> str:
+        nonlocal is_all_text
         try:
             values = by_keys(record) if type(record) is dict else cells(record)
         except KeyError:  # A name may reach into a value.
             values = cells(record)
-        line = "\t".join([value if type(value) is str else as_text(value) for value in values])
-        if line.count("\t") >= len(wanted) or "\\" in line or "\n" in line or "\r" in line:
+        if not is_all_text:
+            values = [value if type(value) is str else as_text(value) for value in values]
+        try:
+            line = "\t".join(values)
+        except TypeError:
+            is_all_text = False
+            return several(record)
+        if line.count("\t") >= count or "\\" in line or "\n" in line or "\r" in line:
             return "\t".join(map(_escaped, cells(record)))
         return line
 
