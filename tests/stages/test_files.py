@@ -341,6 +341,23 @@ async def test_what_was_printed_or_logged_before_a_failure_is_kept(folder, capsy
     assert capsys.readouterr().out == (folder / "log").read_text() == "1\n2\n"
 
 
+async def test_a_trickle_into_a_full_pipe_does_not_hold_up_the_loop(monkeypatch):
+    async def trickle():
+        for number in range(100):
+            await anyio.sleep(0.001)
+            yield f"{number:999}"
+        all_given.set()
+
+    all_given, (reading, writing) = anyio.Event(), os.pipe()
+    with open(reading) as reader, open(writing, "w") as stdout:
+        monkeypatch.setattr(sys, "stdout", stdout)
+        async with (pf.source(trickle()) | "console").start() as run:
+            await all_given.wait()
+            printed = await anyio.to_thread.run_sync(reader.read, 100_000)
+            await run.wait()
+    assert printed.split() == list(map(str, range(100)))
+
+
 async def test_a_console_that_nobody_reads_holds_up_its_source_and_not_the_loop(monkeypatch):
     reading, writing = os.pipe()
     with open(writing, "w") as stdout:

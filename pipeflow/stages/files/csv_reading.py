@@ -4,6 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
 from typing import Any, Final
 
 from ...extend import inline
@@ -214,7 +215,7 @@ class CsvParser:
         if self._wants_header:
             self._read_header(text, number, separator, row or "")
         self._blanks += separator
-        self._reader = _reader(iter(self._pending.pop, None), separator, self._pads_before)
+        self._reader = _reader(map(list.pop, repeat(self._pending)), separator, self._pads_before)
 
     def _read_header(self, text: str, number: int, separator: str, row: str) -> None:
         try:

@@ -49,6 +49,19 @@ class _StandardOutput(Target):
             with suppress(UnsupportedOperation):
                 self._descriptor = stream.fileno()
 
+    def flush_at_once(self) -> bool:
+        # A pipe that has room takes this much whole, even at four bytes a character.
+        is_small = 4 * sum(map(len, self.queue.copy())) < select.PIPE_BUF
+        if self._descriptor is None or not is_small or self._mutex.locked():
+            return False
+        room = select.poll()
+        room.register(self._descriptor, select.POLLOUT)
+        if room.poll(0) != [(self._descriptor, select.POLLOUT)] or os.isatty(self._descriptor):
+            return False
+        with suppress(Exception):  # It is kept, and the usual way of writing raises it.
+            self._flush(sync=False)
+        return self.error is None
+
     def _write(self, text: str, *, sync: bool) -> None:
         if self._stream is None:
             raise OSError(errno.EBADF, "standard output is closed")

@@ -1,6 +1,6 @@
 """Writes records behind the pipeline's back.
 
-A stage only queues text, and all that is queued goes to the target in one trip to a thread. So one
+A stage queues text, and all that is queued goes to the target in one trip to a thread. So one
 line typed is answered at once, a million lines cost a few hundred writes, and many receipts share
 one sync.
 """
@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from functools import partial
+from time import perf_counter
 from typing import Any, ClassVar, Final
 
 import anyio
@@ -21,6 +22,7 @@ from .encoding import KEEP_STRAY_BYTES
 
 MAX_BACKLOG: Final = 1 << 20  # characters; past it the stage waits
 _LATE: Final = 1 << 14  # characters of it that may be counted late
+_IDLE: Final = 0.0002  # seconds. Records that come further apart would each have a write anyway.
 SALVAGE_TIME: Final = 1.0  # seconds in which a failed run may still write its backlog
 
 
@@ -43,6 +45,10 @@ class Target:
 
     def keeps_heading(self, first: object) -> bool:
         """Whether the first record is a table's header, which this will write where it is due."""
+        return False
+
+    def flush_at_once(self) -> bool:
+        """Write what is queued in this thread, if that would not have to wait. Says if it has."""
         return False
 
     async def flush(self, *, sync: bool) -> None:
@@ -122,6 +128,7 @@ class _Backlog:
         self._is_last = is_last
         self._until_finished: list[Hold] = []  # of records in a target that shows nothing before
         self._is_at_top = True
+        self._queued_at = 0.0
         self._is_due = False  # a write has been asked for, and has not begun
         self._uncounted = 0  # characters in the queue that the writer has not been told of
         self._reader_left = False
@@ -191,6 +198,10 @@ class _Backlog:
                 hold = NO_HOLD
             # The target's own queue keeps the order among the stages that share it.
             self._target.queue.append(text)
+            before, self._queued_at = self._queued_at, perf_counter()
+            is_idle = self._writer.helper is None and self._queued_at - before > _IDLE
+            if is_idle and not (hold or self._writer.items) and self._target.flush_at_once():
+                return
             self._writer.add(None, len(text) + self._uncounted or 1, hold)
             self._is_due, self._uncounted = True, 0
 
