@@ -1,10 +1,13 @@
 """The choice of event loop."""
 
+import asyncio
 from collections.abc import Callable
 from contextvars import Context
 
 from .loop import Loop, on_trio
 from .on_asyncio import AsyncioLoop
+
+Backend = tuple[str, dict[str, bool]]
 
 
 def running_loop(context: Context, cancel: Callable[[], None]) -> Loop:
@@ -14,3 +17,10 @@ def running_loop(context: Context, cancel: Callable[[], None]) -> Loop:
 
         return TrioLoop(context, cancel)
     return AsyncioLoop(context)
+
+
+def current_backend() -> Backend:
+    """The arguments of `anyio.run` for another event loop of the kind that is running."""
+    if on_trio():
+        return "trio", {}
+    return "asyncio", {"use_uvloop": type(asyncio.get_running_loop()).__module__ == "uvloop"}

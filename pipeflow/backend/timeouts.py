@@ -25,6 +25,19 @@ def time_limit(loop: Loop, seconds: float) -> Timed:
     return partial(_in_scope, seconds) if on_trio() else AsyncioLimit(loop, seconds).run
 
 
+async def within(seconds: float, call: Awaitable[Any]) -> Any:
+    """The same limit, for a task that makes only one call."""
+    if on_trio():
+        return await _in_scope(seconds, call)
+    try:
+        async with asyncio.timeout(seconds) as limit:
+            return await call
+    except TimeoutError:
+        if limit.expired():
+            raise timed_out(seconds) from None
+        raise
+
+
 async def _in_scope(seconds: float, call: Awaitable[Any], spent: float = 0.0) -> Any:
     with anyio.move_on_after(max(seconds - spent, 0)):
         return await call

@@ -21,28 +21,42 @@ from .pickling import pickled
 from .resources import exception_info
 
 _EXIT_SECONDS: Final = 2.0
-_UNGUARDED: Final = 'is the program\'s own work under `if __name__ == "__main__":`?'
+BEFORE_READY: Final = (
+    'before it was ready; is the program\'s own work under `if __name__ == "__main__":`?'
+)
+
+Serve = Callable[[Connection, bytes], None]  # of its pipe, and its pickled function and resource
 
 
 class Child:
     """Every method blocks, except `kill`, which any thread may call."""
 
-    def __init__(self, function: Callable[..., Any], resource: Callable[[], Any] | None) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        resource: Callable[[], Any] | None,
+        serve: Serve | None = None,
+    ) -> None:
+        """With a `serve` of its own, it is spoken to by `descriptor`, and ended by `reap`."""
         # Not fork: this program has threads, and sockets that a child would keep open.
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
         self._killed = False
         with theirs:
-            arguments = theirs, pickle.dumps((function, resource))
-            self._process = context.Process(target=_serve, args=arguments, daemon=True)
+            arguments = serve or _serve, theirs, pickle.dumps((function, resource))
+            self._process = context.Process(target=_main, args=arguments, daemon=True)
             self._process.start()
 
     def wait_until_ready(self) -> None:
         try:
-            self._receive(f"before it was ready; {_UNGUARDED}")
+            self._receive(BEFORE_READY)
         except BaseException:
             self._end()
             raise
+
+    @property
+    def descriptor(self) -> int:
+        return self._pipe.fileno()
 
     @property
     def alive(self) -> bool:
@@ -74,6 +88,13 @@ class Child:
         finally:
             self._end()
 
+    def reap(self, when: str) -> ChildProcessError:
+        """Let it exit, and end what is left. Returns the error for an exit that was not meant."""
+        self._await_exit()
+        self._end()
+        code = self._process.exitcode
+        return ChildProcessError(f"the child process ended with status {code} {when}")
+
     def _await_exit(self) -> None:
         # Not `join`, which waits on a pipe that the child's own children may have inherited.
         deadline = monotonic() + _EXIT_SECONDS
@@ -89,23 +110,24 @@ class Child:
         try:
             reply = self._pipe.recv_bytes()
         except (EOFError, OSError):
-            self._await_exit()
-            self._end()
-            code = self._process.exitcode
-            raise ChildProcessError(f"the child process ended with status {code} {when}") from None
+            raise self.reap(when) from None
         value, error = pickle.loads(reply)
         if error is not None:
             raise error
         return value
 
 
-def _serve(pipe: Connection, pickled_functions: bytes) -> None:
+def _main(serve: Serve, pipe: Connection, pickled_functions: bytes) -> None:
     os.setsid()  # which also leaves Ctrl-C for the parent to act on
     _end_with_parent()
     multiprocessing.current_process().daemon = False  # or it could start no process of its own
     # The parent learns of our death by this pipe's end, so nothing that we start may keep it open.
     os.set_inheritable(pipe.fileno(), False)
     os.register_at_fork(after_in_child=pipe.close)
+    serve(pipe, pickled_functions)
+
+
+def _serve(pipe: Connection, pickled_functions: bytes) -> None:
     stack = ExitStack()
 
     def opened() -> Callable[[Any], Any]:

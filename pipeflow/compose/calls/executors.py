@@ -37,7 +37,10 @@ SLOW_SECONDS: Final = 0.01  # for a call, beside which a worker's wait for the n
 CHUNK_SECONDS: Final = 0.02  # of work, in one crossing
 MAX_CHUNK: Final = 256
 STUCK_SECONDS: Final = 5.0  # past its timeout, after which no record waits for a thread's call
-NOT_PLAIN: Final = "an executor runs plain functions; for an async one, use pf.pool"
+NOT_PLAIN: Final = (
+    "an executor runs plain functions, unless it is a child process and the function is an "
+    "`async def`; for many async calls in this process, use pf.pool"
+)
 _OPEN_ONLY: Final = object()  # in place of a record
 
 Outcome = tuple[Any, BaseException | None]
@@ -86,7 +89,7 @@ class Executor(Provision):
     ) -> None:
         super().__init__(run, name)
         self.function, self.resource, self.processes = function, resource, processes
-        self.parallel = parallel or (_cores() if processes else 1)
+        self.parallel = parallel or (cores() if processes else 1)
         self._timeout, self._retry = timeout, retry
         self._held_until = -inf  # as a service has asked
         self._chunk = 1
@@ -379,5 +382,5 @@ def _call_in_thread(function: Callable[[Any], Any], record: Any) -> Any:
         sniffio.current_async_library_cvar.reset(token)
 
 
-def _cores() -> int:
+def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

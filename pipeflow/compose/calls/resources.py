@@ -88,7 +88,7 @@ class _Keeper:
         try:
             with self._scope:
                 async with AsyncExitStack() as stack:
-                    self.value = await _enter(stack, resources.resource())
+                    self.value = await enter(stack, resources.resource())
                     self._announce()
                     await self._dismissed.wait()
                     await stack.__aexit__(*exception_info(self._reason))
@@ -111,7 +111,7 @@ class _Keeper:
         self.bell.ring()
 
 
-async def _enter(stack: AsyncExitStack, manager: Any) -> Any:
+async def enter(stack: AsyncExitStack, manager: Any) -> Any:
     if isawaitable(manager) and not hasattr(manager, "__aenter__"):
         manager = await manager
     if hasattr(manager, "__aenter__"):

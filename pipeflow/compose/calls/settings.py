@@ -4,7 +4,7 @@ import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from ...core.run import Run
 from ...errors import SpecError
@@ -18,6 +18,9 @@ from .failures import Failed, Retry
 from .items import gathered
 from .resources import Resources
 from .streaks import Streak
+
+if TYPE_CHECKING:
+    from .async_executor import AsyncExecutor
 
 
 class Options(TypedDict, total=False):
@@ -45,15 +48,21 @@ class CallSettings:
     executor: Literal["thread", "process"] | None = None
     parallel: int | None = None
     resource: Callable[[], Any] | None = None
+    is_async_in_child: bool = False
 
     @classmethod
     def of(cls, name: str, function: Callable[..., Any], options: Options) -> "CallSettings":
         if unknown := options.keys() - Options.__annotations__:
             known = ", ".join(Options.__annotations__)
             raise TypeError(f"there is no option {min(unknown)}; the options are {known}")
-        settings = cls(name, function, **options)
+        is_in_child = options.get("executor") == "process" and is_async(function)
+        settings = cls(name, function, is_async_in_child=is_in_child, **options)
         settings._check()
         return settings
+
+    @property
+    def _needs_plain(self) -> bool:
+        return self.executor is not None and not self.is_async_in_child
 
     def _check(self) -> None:
         if self.retry is not None and not isinstance(self.retry, Retry):
@@ -80,7 +89,7 @@ class CallSettings:
             raise TypeError(
                 "resource is a function that gives a context manager: pass it without calling it"
             )
-        if self.executor is not None and (is_async(self.function) or is_async(self.resource)):
+        if self._needs_plain and (is_async(self.function) or is_async(self.resource)):
             raise TypeError(NOT_PLAIN)
         if self.executor == "process":
             try:
@@ -92,7 +101,7 @@ class CallSettings:
 
     def gathering(self, finish: Callable[[Any], Any]) -> "CallSettings":
         """These settings, with `finish` applied to the function's items within each attempt."""
-        wrapper = gathered if self.executor is None else _gathered_in_executor
+        wrapper = _gathered_in_executor if self._needs_plain else gathered
         return replace(self, function=partial(wrapper, finish, self.function))
 
     def needs(self, *_: object) -> Iterator[Any]:
@@ -112,7 +121,18 @@ class CallSettings:
         elif self.resource is not None:
             await prepare(self, self.new_resources(run))
 
-    def new_executor(self, run: Run) -> Executor:
+    def new_executor(self, run: Run) -> "Executor | AsyncExecutor":
+        if self.is_async_in_child:
+            from .async_executor import AsyncExecutor
+
+            return AsyncExecutor(
+                run,
+                self.name,
+                self.function,
+                self.resource,
+                parallel=self.parallel,
+                timeout=self.timeout,
+            )
         return Executor(
             run,
             self.name,

@@ -136,7 +136,9 @@ def map(function: Callable[..., Any], **options: "Unpack[Options]") -> Flow[Any,
     `max_failures` records have failed in a row; a checkpoint then counts none of those.
 
     `executor` runs a plain function in a "thread", or in a child "process" for each core; or in
-    `parallel` of them. Results keep their order. Outside a pool, the stage then reads ahead.
+    `parallel` of them. Results keep their order. Outside a pool, the stage then reads ahead. An
+    async function can run in child processes too, each with an event loop: in a pool, they share
+    out all of its calls.
 
     `resource` is a function of no arguments that gives a context manager, plain or async. Each
     process of a pool, thread or child opens one, and calls `function(resource, record)`. The first

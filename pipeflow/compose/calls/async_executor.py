@@ -1,0 +1,262 @@
+"""Calls an async function in child processes, each with an event loop and many calls under way.
+
+Each call goes to the child that has fewest. When a child dies, any of its calls may be the cause,
+so they are made again one at a time, in a child of their own, and only the guilty one fails.
+"""
+
+import pickle
+from collections import deque
+from collections.abc import Callable
+from contextvars import Context
+from functools import partial
+from itertools import count
+from math import inf
+from typing import Any
+
+import anyio
+from anyio import to_thread
+
+from ...backend.loop import Alarm
+from ...backend.running import current_backend
+from ...backend.scopes import CLEANUP_GRACE
+from ...backend.timeouts import timed_out
+from ...core.run import Run
+from ...errors import Unfinished
+from .async_child import CONTROL, serve_async
+from .channel import Channel
+from .child_process import BEFORE_READY, Child
+from .equipment import Provision
+from .executors import STUCK_SECONDS, Outcome, Submission, cores
+from .pickling import pickled
+from .resources import SLOW_TO_CLOSE
+
+
+class _Call(Submission):
+    __slots__ = ("keeper", "message", "number")
+    keeper: "_Keeper | None"
+    message: bytes
+    number: int
+
+    def withdraw(self) -> None:
+        if not self.done:
+            self.done = True
+            if self.keeper is not None:
+                self.keeper.cancel(self)
+
+
+class AsyncExecutor(Provision):
+    is_slow = True  # so that a service's calls wait in its line, and not here
+
+    def __init__(
+        self,
+        run: Run,
+        name: str,
+        function: Callable[..., Any],
+        resource: Callable[[], Any] | None,
+        *,
+        parallel: int | None,
+        timeout: float | None,
+    ) -> None:
+        super().__init__(run, name)
+        self.function, self.resource, self.timeout = function, resource, timeout
+        self.parallel = self.capacity = parallel or cores()
+        self.keepers: set[_Keeper] = set()  # all that have not ended
+        self._working: list[_Keeper] = []
+        self._isolating: _Keeper | None = None
+        self._suspects: deque[_Call] = deque()
+        self._numbers = count(CONTROL + 1)
+
+    def submit(
+        self, record: Any, on_done: Callable[[], object], context: Context, *, urgent: bool = False
+    ) -> Submission:
+        call = _Call(record, on_done, context)
+        call.keeper, call.number = None, next(self._numbers)
+        try:
+            call.message = pickled(record)
+        except Exception as error:
+            call.finish((None, error))
+            return call
+        working = self._working
+        keeper = min(working, key=_load, default=None)
+        if keeper is None or (keeper.calls and len(working) < self.parallel):
+            working.append(keeper := _Keeper(self))
+        keeper.start(call)
+        return call
+
+    async def open_first(self) -> None:
+        if self.resource is not None:
+            self._working.append(keeper := _Keeper(self))
+            await keeper.ready.wait()
+            if keeper.error is not None:
+                raise keeper.error
+
+    async def close_all(self, error: BaseException | None, *, hurried: bool) -> None:
+        keepers = list(self.keepers)
+        self._working.clear()
+        self._suspects.clear()
+        is_busy = any(keeper.has_cancelled or keeper.calls for keeper in keepers)
+        for keeper in keepers:
+            keeper.dismiss(error)
+        with anyio.move_on_after(CLEANUP_GRACE if hurried or is_busy else inf) as patience:
+            for keeper in keepers:
+                await keeper.ended.wait()
+        if patience.cancelled_caught:
+            if error is None and self.resource is not None:
+                self.close_error = Unfinished(SLOW_TO_CLOSE)
+            for keeper in keepers:
+                keeper.kill()
+            for keeper in keepers:
+                await keeper.ended.wait()
+
+    # For the keepers
+
+    def part_with(self, keeper: "_Keeper") -> None:
+        """Its child takes no more calls."""
+        if keeper in self._working:
+            self._working.remove(keeper)
+        if keeper is self._isolating:
+            self._isolating = None
+
+    def isolate(self, suspects: list[_Call]) -> None:
+        """Make the next of these calls, and of those given before, unless one is under way."""
+        self._suspects += suspects
+        while self._suspects and self._suspects[0].done:
+            self._suspects.popleft()
+        if self._isolating is not None and self._isolating.calls:
+            return
+        if self._suspects:
+            self._isolating = self._isolating or _Keeper(self, is_isolating=True)
+            self._isolating.start(self._suspects.popleft())
+        elif self._isolating is not None:
+            self._isolating.dismiss(None)
+
+
+def _load(keeper: "_Keeper") -> int:
+    return len(keeper.calls)
+
+
+class _Keeper:
+    """A task that starts one child and sees it end; and that child's calls."""
+
+    def __init__(self, executor: AsyncExecutor, *, is_isolating: bool = False) -> None:
+        self.calls: dict[int, _Call] = {}
+        self.ready, self.ended, self._over = anyio.Event(), anyio.Event(), anyio.Event()
+        self.error: BaseException | None = None  # that ended it
+        self.has_cancelled = False  # a call, which may be slow to stop
+        self._executor, self._loop = executor, executor.loop
+        self._is_isolating = is_isolating
+        self._is_dismissed = self._is_killed = self._has_opened = self._has_closed = False
+        self._child: Child | None = None
+        self._channel = Channel(self._receive, self._stop)
+        self._alarm, self._heard_at = Alarm(self._loop, self._look), inf
+        executor.keepers.add(self)
+        self._loop.spawn(self._keep, f"child of {executor.name}", executor.run.context.copy())
+
+    def start(self, call: _Call) -> None:
+        if not self.calls and self._has_opened:
+            self._expect_word()
+        call.keeper, self.calls[call.number] = self, call
+        self._channel.send(call.number, call.message)
+
+    def cancel(self, call: _Call) -> None:
+        if self.calls.pop(call.number, None) is not None:
+            self.has_cancelled = True
+            self._channel.send(call.number)
+            if self._is_isolating:
+                self._executor.isolate([])
+
+    def dismiss(self, reason: BaseException | None) -> None:
+        self._executor.part_with(self)
+        if not (self._is_dismissed or self._over.is_set()):
+            self._is_dismissed = True
+            self._channel.send(CONTROL, pickled(reason))
+            if self._executor.resource is None and not self._has_opened:
+                self.kill()
+
+    def kill(self) -> None:
+        self._is_killed = True
+        if self._child is not None:
+            self._child.kill()
+        self._stop()
+
+    def _stop(self) -> None:
+        self._executor.part_with(self)
+        self._channel.close()
+        self._over.set()
+
+    def _receive(self, number: int, message: bytearray) -> None:
+        if number == CONTROL:
+            self.error = pickle.loads(message)
+            if self._has_opened or self.error is not None:
+                self._has_closed = self._is_dismissed
+                self._stop()
+                return
+            self._has_opened = True
+            self.ready.set()
+        elif (call := self.calls.pop(number, None)) is not None:
+            outcome: Outcome
+            try:
+                outcome = pickle.loads(message)
+            except Exception as error:
+                outcome = None, error
+            call.finish(outcome)
+            if self._is_isolating:
+                self._executor.isolate([])
+        self._expect_word()
+
+    # A timeout is the child's to apply, which it cannot do while a call blocks its event loop
+
+    def _expect_word(self) -> None:
+        if (timeout := self._executor.timeout) is not None:
+            self._heard_at = self._loop.time()
+            self._alarm.ring_by(self._heard_at + timeout + STUCK_SECONDS)
+
+    def _look(self) -> None:
+        timeout = self._executor.timeout
+        assert timeout is not None
+        self._channel.read()  # it may be our own loop that was blocked
+        if self._loop.time() < (due := self._heard_at + timeout + STUCK_SECONDS):
+            self._alarm.ring_by(due)
+        elif self.calls and not self._over.is_set():
+            self.error = timed_out(timeout)
+            self.kill()
+
+    async def _keep(self) -> None:
+        executor, thread = self._executor, anyio.CapacityLimiter(1)
+        try:
+            serve = partial(serve_async, current_backend(), executor.timeout)
+            start = partial(Child, executor.function, executor.resource, serve)
+            self._child = child = await to_thread.run_sync(start, limiter=thread)
+            if self._is_killed:
+                child.kill()
+            else:
+                self._channel.open(child.descriptor)
+            await self._over.wait()
+            when = "while it closed its resource" if self._is_dismissed else "during the call"
+            when = when if self._has_opened else BEFORE_READY
+            death = await to_thread.run_sync(child.reap, when, limiter=thread)
+            is_meant = self._is_dismissed and (self._is_killed or executor.resource is None)
+            if not (self._has_closed or is_meant):
+                self.error = self.error or death
+        except Exception as error:
+            self.error = error
+        finally:
+            self._alarm.cancel()
+            self._stop()
+            self._settle_calls()
+            executor.keepers.remove(self)
+            self.ready.set()
+            self.ended.set()
+
+    def _settle_calls(self) -> None:
+        executor, calls = self._executor, list(self.calls.values())
+        self.calls.clear()
+        if self._is_dismissed:
+            executor.close_error = executor.close_error or self.error
+        if self._has_opened and len(calls) > 1 and not self._is_dismissed:
+            executor.isolate(calls)
+            return
+        for call in calls:
+            call.finish((None, self.error or Unfinished("the call was withdrawn")))
+        if self._is_isolating:
+            executor.isolate([])
