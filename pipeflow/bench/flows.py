@@ -10,6 +10,8 @@ from typing import Any, Final
 import anyio
 
 import pipeflow as pf
+from pipeflow.compose.calls.settings import CallSettings
+from pipeflow.compose.enclosing import calls_in
 from pipeflow.extend import builtin
 
 from .children import child, report
@@ -20,6 +22,7 @@ from .plan import AUTO, ROUND_ROBIN, BenchError, Trial
 from .service import waiting
 
 MAX_RECORDS: Final = 100_000
+CHILDREN_START: Final = 1.0  # seconds, which are not measured
 _GO: Final = signal.SIGUSR2
 
 
@@ -55,6 +58,12 @@ def check(flow: pf.Flow[Any, Any]) -> None:
         )
 
 
+def stages_in_children(flow: pf.Flow[Any, Any]) -> list[CallSettings]:
+    operands = (operand for call in calls_in(flow.graph.nodes) for operand in call.args)
+    found = [each for each in operands if isinstance(each, CallSettings)]
+    return [settings for settings in found if settings.executor == "process"]
+
+
 def read_records(path: str) -> list[str]:
     records: list[str] = (pf.stages.read_file(path) | pf.stages.take(MAX_RECORDS)).collect_sync()
     if not records:
@@ -65,6 +74,8 @@ def read_records(path: str) -> list[str]:
 def be_worker(flow: pf.Flow[Any, Any], trial: Trial, number: int) -> None:
     """Measure, and report on standard error. The flow's own errors escape."""
     assert trial.input is not None
+    for settings in stages_in_children(flow) if trial.children else ():
+        vars(settings)["parallel"] = trial.children  # This process has the flow to itself.
     records = read_records(trial.input)
     first = len(records) * number // trial.workers
     process = waiting(trial) | pf.pipe(flow) if trial.delay else flow
@@ -77,7 +88,7 @@ def be_worker(flow: pf.Flow[Any, Any], trial: Trial, number: int) -> None:
         trial.duration,
         backlog=trial.at_once // trial.workers,
         burst=trial.at_once // trial.workers,
-        settling=trial.settling,
+        settling=max(trial.settling, CHILDREN_START if stages_in_children(flow) else 0),
         on_edge=lambda: edges.append((time.perf_counter(), own_effort())),
     )
     failures: list[BaseException] = []

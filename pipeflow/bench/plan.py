@@ -12,6 +12,10 @@ SECONDARY, ROUND_ROBIN = "secondary", "round-robin"
 DEALS: Final = {SECONDARY: "deal secondary", ROUND_ROBIN: "round robin"}
 
 
+def children_of(count: int) -> str:
+    return "1 child" if count == 1 else f"{count} children"
+
+
 class BenchError(Exception):
     """A trial could not be made, or its figures would have meant nothing."""
 
@@ -27,6 +31,7 @@ class Trial:
     processes: int | Literal["auto"]
     deal: str = SECONDARY
     workers: int = 1
+    children: int | None = None  # of each stage that has executor="process"
     delay: float = 0.0
     uneven: bool = False
     duration: float = 1.0
@@ -62,7 +67,8 @@ class Trial:
     def __str__(self) -> str:
         processes = "1 process" if self.processes == 1 else f"{self.processes} processes"
         workers = f", {self.workers} workers" if self.workers > 1 else ""
-        return f"{processes}, {DEALS[self.deal]}{workers}"
+        children = "" if self.children is None else f", {children_of(self.children)}"
+        return f"{processes}, {DEALS[self.deal]}{workers}{children}"
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

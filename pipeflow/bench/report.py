@@ -9,7 +9,7 @@ from dataclasses import asdict
 from importlib.metadata import version
 from typing import Final
 
-from .plan import DEALS, ROUND_ROBIN, SECONDARY, SERVERS, Trial
+from .plan import DEALS, ROUND_ROBIN, SECONDARY, SERVERS, Trial, children_of
 from .results import CLIENTS, CPU, LOAD, MACHINE, Curve, Point, best_of
 from .servers import own_options
 
@@ -40,6 +40,8 @@ def title_of(trial: Trial, curves: list[Curve]) -> str:
 
 def name_of(curve: Curve, curves: list[Curve]) -> str:
     name = DEALS[curve.deal]
+    if curve.children is not None:
+        name += f", {children_of(curve.children)}"
     return f"{name}, {_counted(curve.workers, 'worker')}" if _workers_vary(curves) else name
 
 
@@ -48,7 +50,8 @@ def command_of(trial: Trial, curves: list[Curve]) -> str:
     curve = best_of(curves)
     count = curve.choice.processes
     if trial.target not in SERVERS:
-        return _flow_command(trial, count)
+        note = "" if curve.children is None else f"  # with parallel={curve.children}"
+        return _flow_command(trial, count) + note
     words = ["serve", trial.target, *own_options(trial)]
     if trial.target == "relay":
         words = ["relay", "--spool", "SPOOL", "--to", "HOST:PORT"]
@@ -85,7 +88,7 @@ def text_of(trial: Trial, curves: list[Curve], notes: Sequence[str] = ()) -> str
 def json_of(trial: Trial, curves: list[Curve], notes: Sequence[str] = ()) -> str:
     settings = asdict(trial) | {"clients": _common_clients(curves)}
     # Headers and bodies hold passwords, and results get passed around.
-    for name in "processes", "deal", "settling", "expected", "headers", "body":
+    for name in "processes", "deal", "children", "settling", "expected", "headers", "body":
         del settings[name]
     if trial.target not in SERVERS:
         settings["size"] = None
@@ -164,11 +167,13 @@ def _notes(trial: Trial, curves: list[Curve]) -> Iterator[str]:
     points = [point for curve in curves for point in curve.fixed]
     if (knee := best_of(curves).knee) is not None and (trial.app or trial.pipeline):
         yield _why_no_limit(trial, knee)
-    rates = {(c.deal, c.workers, p.size): p.throughput for c in curves for p in c.fixed}
+    rates = {
+        (c.deal, (c.workers, c.children), p.size): p.throughput for c in curves for p in c.fixed
+    }
     gains = sorted(
         (rate / in_turn, count)
-        for (deal, workers, count), rate in rates.items()
-        if deal == SECONDARY and (in_turn := rates.get((ROUND_ROBIN, workers, count)))
+        for (deal, setting, count), rate in rates.items()
+        if deal == SECONDARY and (in_turn := rates.get((ROUND_ROBIN, setting, count)))
     )
     if gains:
         ends = dict.fromkeys(f"{gain:.2f}x at {count:,}" for gain, count in (gains[0], gains[-1]))

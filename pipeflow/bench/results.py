@@ -46,6 +46,10 @@ class Curve:
     workers: int
     knee: int | None
     points: list[Point]
+    children: int | None = None
+
+    def is_of(self, trial: Trial) -> bool:
+        return (self.deal, self.workers, self.children) == _setting(trial)
 
     @property
     def fixed(self) -> list[Point]:
@@ -62,23 +66,27 @@ class Curve:
         return next(at_knee, max(self.fixed or self.points, key=lambda point: point.throughput))
 
 
+def _setting(trial: Trial) -> tuple[str, int, int | None]:
+    return trial.deal, trial.workers, trial.children
+
+
 def curves_of(measured: dict[Trial, list[Measurement]]) -> list[Curve]:
-    """A curve for each number of workers and way of dealing. Speed-ups are over the first point."""
-    groups: dict[tuple[str, int], list[Trial]] = {}
+    """A curve for each way of dealing, workers and children. Speed-ups are over the first point."""
+    groups: dict[tuple[str, int, int | None], list[Trial]] = {}
     for trial in measured:
-        groups.setdefault((trial.deal, trial.workers), []).append(trial)
+        groups.setdefault(_setting(trial), []).append(trial)
     curves, base = [], 0.0
-    for (deal, workers), trials in groups.items():
+    for (deal, workers, children), trials in groups.items():
         trials.sort(key=lambda trial: (trial.processes == AUTO, trial.at_once))
         base = base or median(each.throughput for each in measured[trials[0]])
         points = [_point(trial, measured[trial], base) for trial in trials]
         knee = knee_of([point for point in points if point.processes != AUTO])
-        curves.append(Curve(deal, workers, knee, points))
+        curves.append(Curve(deal, workers, knee, points, children))
     return curves
 
 
 def best_of(curves: list[Curve]) -> Curve:
-    """The fewest workers that more do not improve on by enough. No server deals round robin."""
+    """The fewest workers and children that more do not improve on enough. Never round robin."""
     real = [curve for curve in curves if curve.deal == curves[0].deal]
     most = max(curve.choice.throughput for curve in real)
     return next(curve for curve in real if curve.choice.throughput * (1 + GAIN) > most)

@@ -39,7 +39,7 @@ class Search:
 
     def _curve(self, base: Trial) -> Curve | None:
         curves = curves_of(self._measured)
-        return next((c for c in curves if (c.deal, c.workers) == (base.deal, base.workers)), None)
+        return next((curve for curve in curves if curve.is_of(base)), None)
 
     def _go_further(self, base: Trial, most: int) -> None:
         for _ in range(MAX_FURTHER):

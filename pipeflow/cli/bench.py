@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any, Final
 
@@ -151,6 +152,12 @@ _OUTPUT = partial(click.Path, dir_okay=False, readable=False, writable=True)
     help="Operating-system processes, each with that many processes.",
 )
 @click.option(
+    "--children",
+    metavar="N,N,...",
+    callback=lambda context, option, text: text and _numbers(MAX_WORKERS)(context, option, text),
+    help='For a flow: child processes of each stage that has executor="process".',
+)
+@click.option(
     "--delay",
     type=_Seconds(0, 10),
     help="A simulated service's time for each record.  [default: 10ms; 0 for your own code]",
@@ -190,6 +197,7 @@ def bench(
     processes: set[Any],
     search: bool,
     workers: set[int],
+    children: set[int] | None,
     deal: str,
     repeat: int,
     json_file: str | None,
@@ -215,7 +223,10 @@ def bench(
         raise click.UsageError("round robin has no auto: its processes are a fixed ring")
     base = _base_trial(min(workers), options)
     deals = list(DEALS) if deal == "both" else [deal]
-    bases = [replace(base, workers=n, deal=each) for n in sorted(workers) for each in deals]
+    if children:
+        _check_children(base)
+    settings = product(sorted(workers), sorted(children) if children else [None], deals)
+    bases = [replace(base, workers=w, children=c, deal=d) for w, c, d in settings]
     try:
         with _scratch() as scratch:
             trials = Search(partial(_measure, repeat, _timer(base, scratch), progress))
@@ -230,6 +241,13 @@ def _check_plot(path: str) -> None:
         raise click.BadParameter("the name must end in .png, .svg or .pdf", param_hint="'--plot'")
     if importlib.util.find_spec("matplotlib") is None:
         raise click.ClickException("--plot needs matplotlib: pip install '.[plot]'")
+
+
+def _check_children(base: Trial) -> None:
+    with specification_errors():
+        flow = None if base.target in SERVERS else load_flow(base.target, base.imports)
+    if flow is None or not flows.stages_in_children(flow):
+        raise click.UsageError('--children is for a flow with a stage that has executor="process"')
 
 
 def _base_trial(workers: int, options: dict[str, Any]) -> Trial:

@@ -50,6 +50,11 @@ async def app(scope, receive, send):
     await anyio.sleep(0.02)
     await send({"type": "http.response.body", "body": b"parts"})
 
+async def note_child(record):
+    open(f"child-{os.getpid()}", "w").close()
+    await anyio.sleep(0.01)
+
+in_children = pf.map(note_child, executor="process", parallel=5)
 dying = pf.map(lambda record: os._exit(7))
 """
 NARROW = """
@@ -309,3 +314,17 @@ def test_a_refusal_is_never_counted_as_throughput(script, reply):
             for _ in range(9):
                 wire.turn(1)
     assert not finished
+
+
+def test_children_are_varied_as_processes_are():
+    arguments = ["--input", "in.txt", "--processes", "4", "--children", "1,2", *QUICK]
+    command = [*BENCH, "flows:in_children", *arguments, "--json", "out.json"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "deal secondary, 2 children" in done.stdout
+    assert [curve["children"] for curve in json.loads(Path("out.json").read_text())["curves"]] == [
+        1,
+        2,
+    ]
+    assert len(list(Path().glob("child-*"))) == 1 + 2
+    refused = subprocess.run([*BENCH, "flows:noting", *arguments], capture_output=True, text=True)
+    assert "--children is for a flow with" in refused.stderr
