@@ -1,5 +1,6 @@
 """Calls against a service that has limits, and what happens when it stays down."""
 
+import operator
 import time
 from collections import Counter
 from types import SimpleNamespace
@@ -233,3 +234,17 @@ async def test_counts_have_failures_and_retries():
         await run
     [count] = [count for count in run.counts() if count.name == "map(inverse)"]
     assert (count.failed, count.retries, count.retrying) == (2, 4, 0)
+
+
+def test_calls_that_arrive_late_do_not_make_later_ones_too_early():
+    arrivals, delays = [], iter([0.2] * 4 + [0.01, 0.03, 0.01, 0.02, 0.01] * 20)
+
+    async def ask(record):
+        await anyio.sleep(next(delays))
+        arrivals.append(anyio.current_time())
+        await anyio.sleep(0.05)
+
+    work = pf.throttle(4) | pf.map(ask, retry=pf.Retry())
+    on_a_fake_clock(pf.source(range(100)) | pf.pool(work, 4))
+    assert min(map(operator.sub, arrivals[4:], arrivals)) >= 1 - 1e-9
+    assert arrivals[-1] < 24 / 0.95

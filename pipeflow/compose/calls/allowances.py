@@ -56,9 +56,11 @@ class _Allowance:
         excess = self.used + cost - rate.count
         if excess <= _ROUNDING:
             return 0
-        for expiry, amount in spent:
+        due = now
+        for expiry, amount in spent:  # in order, even if one has been postponed
+            due = max(due, expiry)
             if (excess := excess - amount) <= _ROUNDING:
-                return expiry - now
+                return due - now
         return rate.per
 
 
@@ -189,6 +191,16 @@ class Meter:
             first = allowance.waiters[:1]
         for wake in first:
             wake()
+
+    def postpone(self, key: Hashable, passed_at: float, seconds: float) -> None:
+        """Give back so much later what was spent just before `passed_at`, by the stage's clock."""
+        expiry = passed_at + self._shift + self.rate.per
+        with _lock:
+            spent = self.rate.allowance(key, self.now()).spent
+            for back, (due, cost) in enumerate(reversed(spent), 1):
+                if due <= expiry:
+                    spent[-back] = expiry + seconds, cost
+                    return
 
     def close_for(self, key: Hashable, seconds: float) -> None:
         """Pass nothing of this key for so long."""

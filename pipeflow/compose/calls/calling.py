@@ -56,6 +56,7 @@ class Caller:
         self.tally = io.subpipeline.run.tally(io.subpipeline, self._node)
         retry = settings.retry
         self._retrying = None if retry is None else Retrying(io, self._node, retry, settings)
+        self.is_throttled = self._retrying is not None and bool(self._retrying.throttles)
         self._streak: Streak | None = None
         self._timed: Timed | None = None
 
@@ -89,6 +90,8 @@ class Caller:
             begin = partial(self._begin_noting_success, begin)
         if self._retrying is None:
             return begin
+        if self.is_throttled:
+            begin = partial(self._begin_noting_duration, begin)
         state, wait_until_open = self._retrying.shared, self._retrying.wait_until_open
 
         async def later(record: Any) -> Any:
@@ -96,6 +99,19 @@ class Caller:
             return await result if is_pending(result := begin(record), record) else result
 
         return lambda record: later(record) if state.closed_until else begin(record)
+
+    def _begin_noting_duration(self, begin: Callable[[Any], Any], record: Any) -> Any:
+        async def noting(pending: Awaitable[Any]) -> Any:
+            result = await pending
+            self.note_duration(record, began)
+            return result
+
+        began = self.io.now()
+        return noting(result) if is_pending(result := begin(record), record) else result
+
+    def note_duration(self, record: Any, began: float) -> None:
+        assert self._retrying is not None
+        self._retrying.note_duration(record, began)
 
     def _begin_noting_success(self, begin: Callable[[Any], Any], record: Any) -> Any:
         if is_pending(result := begin(record), record):

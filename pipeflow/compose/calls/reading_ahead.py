@@ -51,7 +51,9 @@ class ReadingAhead:
         async for record in self._io:
             if self._caller.is_held_back:
                 await self._caller.wait_until_open()
-            self._submit(record)
+            began, submitted = self._io.now(), self._submit(record)
+            if self._caller.is_throttled and (await self._caller.outcome(submitted))[1] is None:
+                self._caller.note_duration(record, began)
             await self._deliver()
 
     async def _many_at_a_time(self) -> None:

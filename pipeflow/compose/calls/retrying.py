@@ -17,11 +17,12 @@ from ...core.waiting import Bell
 from ...graph.graph import Node
 from ...log import Logger, RareWarnings
 from ..enclosing import shared
-from .allowances import Charge, Meter, spend_together
+from .allowances import spend_together
 from .failures import Retry
 from .throttle import ThrottlesBefore
 
 HEAD_START: Final = 0.05  # seconds, of the first call after a wait over the others
+_NOTICEABLE: Final = 0.002  # seconds
 _LONG_WAIT: Final = 60.0  # seconds, from which a user would wonder
 
 _warnings: Final = RareWarnings(Logger("pipeflow"))
@@ -45,6 +46,8 @@ class _Shared:
 
     def __init__(self) -> None:
         self.closed_until = 0.0  # for first attempts, unless 0
+        self.quickest = inf  # of the calls that have succeeded, in seconds
+        self.first_success = inf
         self.refusals: dict[Hashable, _Refusals] = {}
 
 
@@ -53,14 +56,20 @@ class Retrying:
 
     def __init__(self, io: IO[Any, Any], node: Node, retry: Retry, key: Hashable) -> None:
         """The copies of the stage know each other by `key`."""
-        self.io, self.retry, self._node = io, retry, node
+        self.io, self.retry = io, retry
         self.shared = shared(io, (Retrying, key), _Shared)
-        self._throttles: ThrottlesBefore | None = None
+        self.throttles = ThrottlesBefore(io, node)
         self._bell = Bell()
 
-    def charges(self, records: list[Any]) -> list[tuple[Meter, Charge]]:
-        self._throttles = self._throttles or ThrottlesBefore(self.io, self._node)
-        return self._throttles.charges(records)
+    def note_duration(self, record: Any, began: float) -> None:
+        """A call has succeeded. Whatever it took beyond the quickest may have been on its way."""
+        state, now = self.shared, self.io.now()
+        if began < state.first_success:  # These also open the connections.
+            state.first_success = min(state.first_success, now)
+            self.throttles.note_late(record, began, now - began, is_first=True)
+        elif (late := now - began - state.quickest) > _NOTICEABLE:
+            self.throttles.note_late(record, began, late, is_first=False)
+        state.quickest = min(state.quickest, now - began)
 
     async def wait_until_open(self) -> None:
         """Before a first attempt."""
@@ -114,7 +123,7 @@ class Attempts:
         assert retrying is not None
         if seconds >= _LONG_WAIT:
             _warnings.warn("calls are held back, as the service asks", seconds=round(seconds))
-        charges, until = retrying.charges(records), retrying.io.now() + seconds
+        charges, until = retrying.throttles.charges(records), retrying.io.now() + seconds
         keyed = [(meter, charge) for meter, charge in charges if meter.rate.key is not None]
         for meter, (key, _) in keyed or charges:
             meter.close_for(key, seconds + HEAD_START)
@@ -142,7 +151,7 @@ class Attempts:
             await retrying.wait_until_open()
         else:
             await self._wait_in_line(retrying)
-        await spend_together(retrying.charges(records), is_urgent=self._was_first)
+        await spend_together(retrying.throttles.charges(records), is_urgent=self._was_first)
         self.made += 1
         self._counted += not self._is_excused
         self._asked, self._is_excused = None, False

@@ -28,6 +28,8 @@ from .placement import in_pool
 
 T = TypeVar("T", bound=Any, default=Any)
 
+# The most by which a slow call may postpone its allowance, as shares of `per`, and in seconds.
+LATE_SHARE, FIRST_LATE_SHARE, MAX_LATE = 0.03, 0.25, 1.0
 MAX_WAITING: Final = 10_000  # records that a throttle with a key has put aside
 
 
@@ -264,6 +266,22 @@ class ThrottlesBefore:
                 is_next_to = False
             elif (rate := call.args[0]) not in self._meters:
                 self._meters[rate] = Meter(io, rate), None if is_next_to else _latest(io, rate)
+
+    def __bool__(self) -> bool:
+        return bool(self._meters)
+
+    def note_late(self, record: Any, began: float, seconds: float, *, is_first: bool) -> None:
+        """A service counts a call when it arrives, which may have been `seconds` later than usual.
+
+        If the allowance came back on time, the call that took it could arrive too soon after this.
+        """
+        share = FIRST_LATE_SHARE if is_first else LATE_SHARE
+        for rate, (meter, latest) in self._meters.items():
+            if latest is not None:
+                key = (latest.charge or rate.last_charge)[0]
+            else:
+                key = None if rate.key is None else rate.key(record)
+            meter.postpone(key, began, min(seconds, share * rate.per, MAX_LATE))
 
     def charges(self, records: list[Any]) -> list[tuple[Meter, Charge]]:
         """For one call on these records."""
