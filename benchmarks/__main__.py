@@ -14,6 +14,8 @@ NAMES = [
     "stages",
     "streams",
     "embedding",
+    "jobs",
+    "cores",
     "crawl",
     "etl",
     "sizing",
