@@ -1,15 +1,18 @@
 """The HTTP server
 
-The server has one core and wrk the other, over loopback, with 64 connections unless a row says
-otherwise (8 for the 1 MB transfers). Each server runs the same app, with no access log.
+The server has one core and the load the other, over loopback. The load is wrk, with 64 connections
+unless a row says otherwise (8 for the 1 MB transfers), or h2load for HTTP/2, which is in clear
+text. Each server runs the same app, with no access log.
 
-A browser's request has ten headers beside Host, with X-Forwarded-For and X-Forwarded-Proto among
-them. pipeflow and uvicorn act on those two, and granian leaves them to the app. In the row where
-all differ, 20,000 clients' cookies and addresses come in turn, and each reply has its own id.
+A browser's request has ten headers beside Host (nine in HTTP/2), with X-Forwarded-For and
+X-Forwarded-Proto among them. pipeflow and uvicorn act on those two; granian and h2corn leave them
+to the app. In the row where all differ, 20,000 clients' cookies and addresses come in turn, and
+each reply has its own id. In HTTP/2 too each reply has its own id.
 
-uvicorn has uvloop and httptools; granian has uvloop, and HTTP/1 only; Starlette's files run on that
-uvicorn. aiohttp has uvloop, except for 1 MB files, where asyncio's own loop lets it use sendfile.
-nginx has one worker and sendfile, and shows the limit. A run with any failed request is an error.
+uvicorn has uvloop, and httptools or, for HTTP/2, zttp. granian and h2corn have uvloop and one
+runtime thread, and granian speaks one version only. Starlette's files run on uvicorn. aiohttp has
+uvloop, except for 1 MB files, where asyncio's own loop lets it use sendfile. nginx has one worker
+and sendfile, and shows the limit. A run with any failed request is an error.
 """
 
 import os
@@ -78,9 +81,14 @@ def uvicorn(app, *options):
     return lambda port: [BIN / "uvicorn", f"{APPS}:{app}", *quick, *quiet, *options, "--port", port]
 
 
-def granian(app):
-    options = ["--interface", "asginl", "--loop", "uvloop", "--http", "1", "--no-ws", "--no-log"]
-    return lambda port: [BIN / "granian", *options, "--port", port, f"{APPS}:{app}"]
+def granian(app, version="1", interface="asginl"):
+    options = ["--interface", interface, "--loop", "uvloop", "--http", version, "--no-ws"]
+    return lambda port: [BIN / "granian", *options, "--no-log", "--port", port, f"{APPS}:{app}"]
+
+
+def h2corn(app):
+    options = ["--loop", "uvloop", "--runtime-threads", "1", "--no-access-log", "--lifespan", "off"]
+    return lambda port: [BIN / "h2corn", *options, "--port", port, f"{APPS}:{app}"]
 
 
 def aiohttp(loop):
@@ -117,6 +125,26 @@ class Target:
             self.p99.append(float(number) * {"us": 1e-3, "ms": 1, "s": 1e3}[unit])
             self.served += int(re.search(r"(\d+) requests in", report)[1])
             return float(re.search(r"Requests/sec:\s+([\d.]+)", report)[1])
+
+        return measure
+
+    def h2load(self, path, connections, streams):
+        headers = [
+            part
+            for name, value in BROWSER.items()
+            if name != "Connection"
+            for part in ("-H", f"{name}: {value}")
+        ]
+        size = f"-c{connections}", f"-m{streams}", f"-D{SECONDS * 1000:.0f}ms"
+        command = ["h2load", *size, *headers, f"http://127.0.0.1:{self.port}{path}"]
+
+        def measure():
+            report = subprocess.check_output(pinned(LOAD_CORE, command), text=True)
+            succeeded, failed = re.search(r"(\d+) succeeded, (\d+) failed", report).groups()
+            if int(failed) or not int(succeeded):
+                raise RuntimeError(f"requests to {self.process.args} failed:\n{report}")
+            self.served += int(succeeded)
+            return int(succeeded) / SECONDS
 
         return measure
 
@@ -170,29 +198,33 @@ def serving(app, *options):
 
 def browsers(folder):
     """Apps that wait, asked as a browser behind a proxy asks."""
-    heedless = uvicorn("awaits", "--no-proxy-headers")
-    commands = serving("awaits"), uvicorn("awaits"), granian("awaits"), heedless
-    with running(folder, *commands) as targets:
-        ours, *theirs = (target.wrk("/", *HEADERS) for target in targets)
-        peers = dict(zip(("uvicorn", "granian", "uvicorn --no-proxy-headers"), theirs, strict=True))
-        yield from requests("an app that awaits once", ours, peers, uvicorn=1.5, granian=1)
+    names = "uvicorn", "granian", "h2corn"
+
+    def commands(app):
+        return serving(app), uvicorn(app), granian(app), h2corn(app)
+
+    def each_of(work, loads, **goals):
+        ours, *theirs = loads
+        return requests(work, ours, dict(zip(names, theirs, strict=True)), **goals)
+
+    with running(folder, *commands("awaits")) as targets:
+        loads = (target.wrk("/", *HEADERS) for target in targets)
+        yield from each_of("an app that awaits once", loads, uvicorn=1.5, granian=1)
         mine, theirs = (statistics.median(target.p99) for target in targets[:2])
         yield Figure("its p99", f"{mine:.2f} ms", f"uvicorn's {theirs:.2f} ms", mine <= theirs)
 
         (folder / "many.lua").write_text(MANY_CLIENTS)
-        loads = [target.wrk("/tagged", *HEADERS, "-s", folder / "many.lua") for target in targets]
-        peers = {"uvicorn": loads[1], "granian": loads[2]}
-        yield from requests("the same, where all requests and replies differ", loads[0], peers)
+        loads = (target.wrk("/tagged", *HEADERS, "-s", folder / "many.lua") for target in targets)
+        work = "the same, where all requests and replies differ"
+        yield from each_of(work, loads, uvicorn=2, h2corn=1)
 
     for work, app, connections, goals in (
         ("an app that sleeps 1 ms, 512 connections", "sleeps", 512, {"uvicorn": 1.5, "granian": 1}),
-        ("a stream of 20 small events", "events", 64, {"uvicorn": 1.2}),
+        ("a stream of 20 small events", "events", 64, {"uvicorn": 2}),
     ):
-        with running(folder, serving(app), uvicorn(app), granian(app)) as targets:
-            ours, peer, rust = (
-                each.wrk("/", *HEADERS, connections=connections) for each in targets
-            )
-            yield from requests(work, ours, {"uvicorn": peer, "granian": rust}, **goals)
+        with running(folder, *commands(app)) as targets:
+            loads = (each.wrk("/", *HEADERS, connections=connections) for each in targets)
+            yield from each_of(work, loads, **goals)
 
     pem = folder / "server.pem"
     trustme.CA().issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
@@ -205,6 +237,30 @@ def browsers(folder):
         with running(folder, serving(app, *options), uvicorn(app, *options)) as targets:
             ours, peer = (target.wrk("/items/7?q=abc", *HEADERS) for target in targets)
             yield from requests(work, ours, {"uvicorn": peer}, uvicorn=1)
+
+
+def http2(folder):
+    """An app that awaits once, and whose replies all differ."""
+    commands = {
+        "pipeflow": serving("awaits", "--http2"),
+        "uvicorn": uvicorn("awaits", "--http", "zttp", "--http2"),
+        "granian": granian("awaits", "2"),
+        "h2corn": h2corn("awaits"),
+    }
+    with running(folder, *commands.values()) as targets:
+        for work, connections, streams, goals in (
+            ("16 connections of 10 streams", 16, 10, {"uvicorn": 2, "granian": 2, "h2corn": 1}),
+            ("64 connections of one stream", 64, 1, {"granian": 1.5}),
+        ):
+            loads = (target.h2load("/tagged", connections, streams) for target in targets)
+            peers = dict(zip(commands, loads, strict=True))
+            yield from requests(f"HTTP/2, {work}", peers.pop("pipeflow"), peers, **goals)
+
+
+def wsgi(folder):
+    with running(folder, serving("flask", "--wsgi"), granian("flask", "1", "wsgi")) as targets:
+        ours, peer = (target.wrk("/items/7?q=abc", *HEADERS) for target in targets)
+        yield from requests("Flask JSON", ours, {"granian": peer})
 
 
 def asgi(folder):
@@ -274,5 +330,5 @@ def idle(folder):
 
 def run():
     with tempfile.TemporaryDirectory() as folder:
-        for part in (browsers, asgi, pipeline, files, idle):
+        for part in (browsers, http2, wsgi, asgi, pipeline, files, idle):
             yield from part(Path(folder))

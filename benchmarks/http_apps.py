@@ -83,6 +83,14 @@ def _fastapi():
     return api
 
 
+def _flask():
+    from flask import Flask, request
+
+    site = Flask(__name__)
+    site.get("/items/<int:number>")(lambda number: {"number": number, "q": request.args["q"]})
+    return site
+
+
 urlpatterns = []
 
 
@@ -109,6 +117,7 @@ def _starlette_files():
 
 _BUILDERS = {
     "django": _django,
+    "flask": _flask,
     "flow": _flow,
     "fastapi": _fastapi,
     "starlette_files": _starlette_files,
