@@ -20,19 +20,43 @@ _SET_BY_SERVER = frozenset({b"connection", b"content-length", b"date", b"transfe
 _NOT_IN_HTTP2 = frozenset(
     {b"connection", b"keep-alive", b"proxy-connection", b"te", b"transfer-encoding", b"upgrade"}
 )
-_NOTABLE = _SET_BY_SERVER | _NOT_IN_HTTP2
-_NAMES: dict[bytes, bytes] = {}
-_MAX_NAMES = 1024
+_NOT_IN_TRAILERS = _SET_BY_SERVER | _NOT_IN_HTTP2
+_BODILESS = (101, 204, 205, 304)
+
+
+class _Layout:
+    """What a status and the names of the fields settle. Replies share it, whatever their values.
+
+    It is `usual` if every field is to be sent as it is, in both versions of HTTP.
+    """
+
+    __slots__ = ("dated", "length_at", "lowered", "names", "template", "usual")
+
+    def __init__(self, status: int, *names: bytes) -> None:
+        for name in names:
+            if not TOKEN.fullmatch(name):
+                raise ValueError(f"{name!r} is not a valid header name")
+        self.names = names
+        self.lowered = lowered = [name.lower() for name in names]
+        self.dated = b"date" in lowered
+        lengths = lowered.count(b"content-length")
+        self.length_at = lowered.index(b"content-length") if lengths else None
+        self.usual = lengths < 2 and status not in _BODILESS and _NOT_IN_HTTP2.isdisjoint(lowered)
+        fields = [(name.replace(b"%", b"%%"), b"%b") for name in names]
+        self.template = _STATUS_LINES[status] + rendered(fields)
+
+
+_layout = lru_cache(256)(_Layout)
 
 
 class Head:
-    """A status and header fields, checked and rendered. Raises ValueError or TypeError.
+    """A status and header fields, checked. Raises ValueError or TypeError.
 
     It is `ordinary` if it has a body, and leaves Date and Connection to the server.
     """
 
     __slots__ = (
-        "_block", "_is_for_any_version", "bodiless", "closes", "dated", "fields", "length",
+        "_block", "_for_http2", "_layout", "_values", "bodiless", "closes", "dated", "length",
         "ordinary", "status",
     )  # fmt: skip
 
@@ -40,70 +64,75 @@ class Head:
         if not (200 <= status <= 599 or upgrade):
             raise ValueError(f"{status} is not a final HTTP status")
         self.status = int(status)
-        self.length: int | None = None
-        self.closes = self.dated = False
-        self.bodiless = bodiless = status in (101, 204, 205, 304)
-        self._block, self._is_for_any_version = b"", True
-        self.fields: list[tuple[bytes, bytes]] = []
-        kept = self.fields
-        # The values are checked together, and not remembered: many are never sent twice.
-        values = b""
-        for name, value in fields:
-            try:
-                values += value
-                if (notable := _NAMES.get(name)) is None:
-                    notable = _learn_name(name)
-            except TypeError:
-                raise TypeError(
-                    f"the header {name!r} must have bytes for its name and value"
-                ) from None
-            if notable:
-                self._note(name, notable, value.strip())
-            else:
-                kept.append((name, value.strip()))
-        if CONTROL.search(values):
+        names, values = zip(*fields) if fields else ((), ())  # noqa: B905 (`strict` is slow)
+        try:
+            self._layout = layout = _layout(status, *names)
+            has_control = CONTROL.search(b"".join(values))
+            self._values = stripped = (*map(bytes.strip, values),)
+        except TypeError:
+            name = next(field[0] for field in fields if {*map(type, field)} != {bytes})
+            raise TypeError(f"the header {name!r} must have bytes for its name and value") from None
+        if has_control:
             name = next(name for name, value in fields if CONTROL.search(value))
             raise ValueError(f"the value of the header {name!r} holds a control character")
-        if status == 205:  # unlike the other bodiless replies, it is not taken to be empty
-            kept.append((b"content-length", b"0"))
-        self.ordinary = not (bodiless or self.closes or self.dated)
+        self.length = None if layout.length_at is None else _length(stripped[layout.length_at])
+        self.closes = self.bodiless = False
+        self.dated, self.ordinary = layout.dated, not layout.dated
+        self._block = b""
+        self._for_http2 = fields if layout.usual and stripped == values else None
+        if not layout.usual:
+            self._sift()
 
-    def _note(self, name: bytes, lowered: bytes, value: bytes) -> None:
-        """Take in what a field says about framing, and keep what is to be sent of it."""
-        if lowered == b"content-length":
-            repeated = self.length is not None
-            if not value.isdigit() or (repeated and self.length != int(value)):
-                raise ValueError(f"Content-Length {value!r} is invalid or contradicts another")
-            self.length = int(value)
-            if not (repeated or self.status in (101, 204, 205)):
-                self.fields.append((name, value))
-        elif lowered == b"date":
-            self.dated = True
-            self.fields.append((name, value))
-        elif lowered != b"transfer-encoding":
-            self._is_for_any_version = False
-            values = [value]
-            if lowered == b"connection" and b"close" in map(bytes.strip, value.lower().split(b",")):
-                self.closes, values = True, _other_options(value)
-            self.fields += [(name, each) for each in values]
+    def _sift(self) -> None:
+        """Take in what the fields say about framing, and keep only what is to be sent of them."""
+        layout, kept = self._layout, []
+        for at, (name, value) in enumerate(self.fields):
+            match layout.lowered[at]:
+                case b"content-length":
+                    if _length(value) != self.length:
+                        raise ValueError(f"Content-Length {value!r} contradicts another")
+                    if at == layout.length_at and self.status not in (101, 204, 205):
+                        kept.append((name, value))
+                case b"connection" if b"close" in map(bytes.strip, value.lower().split(b",")):
+                    self.closes = True
+                    kept += [(name, option) for option in _other_options(value)]
+                case b"transfer-encoding":
+                    pass
+                case _:
+                    kept.append((name, value))
+        if self.status == 205:  # unlike the other bodiless replies, it is not taken to be empty
+            kept.append((b"content-length", b"0"))
+        self._layout = _layout(self.status, *(name for name, _ in kept))
+        self._values = tuple(value for _, value in kept)
+        self.bodiless = self.status in _BODILESS
+        self.ordinary = not (self.bodiless or self.closes or self.dated)
+
+    @property
+    def fields(self) -> list[tuple[bytes, bytes]]:
+        return [*zip(self._layout.names, self._values, strict=True)]
 
     def for_http1(self) -> bytes:
         """The status line and the fields."""
         if not self._block:
-            self._block = _STATUS_LINES[self.status] + rendered(self.fields)
+            self._block = self._layout.template % self._values
         return self._block
 
     def for_http2(self, common: Fields) -> list[tuple[bytes, bytes]]:
-        fields = self.fields if self._is_for_any_version else _for_http2(self.fields)
-        return [_STATUS_FIELDS[self.status], *fields, *common]
+        return [_STATUS_FIELDS[self.status], *(self._for_http2 or _for_http2(self.fields)), *common]
 
     def without_length(self) -> "Head":
         fields = [field for field in self.fields if field[0].lower() != b"content-length"]
         return Head(self.status, *fields)
 
 
+def _length(value: bytes) -> int:
+    if not value.isdigit():
+        raise ValueError(f"Content-Length {value!r} is invalid")
+    return int(value)
+
+
 def rendered(fields: Fields) -> bytes:
-    return b"\r\n".join(map(b": ".join, fields)) + b"\r\n" if fields else b""
+    return b"".join([b"%b: %b\r\n" % field for field in fields])
 
 
 def _for_http2(fields: Fields) -> list[tuple[bytes, bytes]]:
@@ -113,23 +142,13 @@ def _for_http2(fields: Fields) -> list[tuple[bytes, bytes]]:
 def checked_trailers(fields: Iterable[Any]) -> Fields:
     """Raises as `Head` does. Fields that could change the framing are left out."""
     kept = Head(200, *map(frozen_pair, fields)).fields
-    return [field for field in kept if field[0].lower() not in _NOTABLE]
+    return [field for field in kept if field[0].lower() not in _NOT_IN_TRAILERS]
 
 
 def _other_options(connection: bytes) -> list[bytes]:
     """Those of a Connection field that are not about persistence, which `Framing` states."""
     options = map(bytes.strip, connection.split(b","))
     return [option for option in options if option.lower() not in (b"", b"close", b"keep-alive")]
-
-
-def _learn_name(name: bytes) -> bytes:
-    """The name in lower case, if the server has a say in that field; or else nothing."""
-    if not TOKEN.fullmatch(name):
-        raise ValueError(f"{name!r} is not a valid header name")
-    if len(_NAMES) >= _MAX_NAMES:
-        _NAMES.clear()
-    _NAMES[name] = known = name.lower() if name.lower() in _NOTABLE else b""
-    return known
 
 
 # A server sends the same few heads over and over.

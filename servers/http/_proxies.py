@@ -45,12 +45,16 @@ class Proxies:
         client, depth = None, 0
         for hop in () if hops is None else hops.decode("latin-1").split(",")[::-1]:
             depth += 1
-            client, number = _parse_hop(hop.strip())
+            if (number := _number(hop := hop.strip())) is None:
+                client, number = _parse_hop_with_port(hop)
+            else:
+                client = hop, 0
             if number is None or not self._trusts(number):
                 break
         # Some proxies append a scheme as well, and others pass on the one that they were given.
-        scheme = schemes.split(b",")[-max(depth, 1) :][0]
-        return client, _SCHEMES.get(scheme.strip().lower())
+        if (scheme := _SCHEMES.get(schemes)) is None:
+            scheme = _SCHEMES.get(schemes.split(b",")[-max(depth, 1) :][0].strip().lower())
+        return client, scheme
 
     def _trusts(self, number: int | None) -> bool:
         if number is not None:
@@ -70,9 +74,7 @@ def _number(host: str) -> int | None:
         return None
 
 
-def _parse_hop(hop: str) -> tuple[Client, int | None]:
-    if (number := _number(hop)) is not None:
-        return (hop, 0), number
+def _parse_hop_with_port(hop: str) -> tuple[Client, int | None]:
     host, _, port = hop.rpartition(":")
     if not (port.isdecimal() and len(port) <= 5):
         host, port = hop, "0"

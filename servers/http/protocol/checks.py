@@ -36,9 +36,8 @@ class BadRequest(Exception):
         self.status = status
 
 
-def check_target_size(size: int, settings: Settings) -> None:
-    if size > settings.max_target:
-        raise BadRequest(414, f"over {settings.max_target} bytes")
+def target_too_long(settings: Settings) -> BadRequest:
+    return BadRequest(414, f"over {settings.max_target} bytes")
 
 
 def check_head_size(size: int, count: int, settings: Settings, budget: Budget) -> None:

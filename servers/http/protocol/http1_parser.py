@@ -14,11 +14,11 @@ from .checks import (
     BadRequest,
     check_body_size,
     check_head_size,
-    check_target_size,
     checked_host,
     expects_continue,
     joined,
     size_of,
+    target_too_long,
     tokens,
 )
 
@@ -174,7 +174,8 @@ class Parser:
 
     def on_url(self, piece: bytes) -> None:
         self.target = target = self.target + piece
-        check_target_size(len(target), self._settings)
+        if len(target) > self._settings.max_target:
+            raise target_too_long(self._settings)
 
     def on_header(self, name: bytes, value: bytes) -> None:
         # This runs for every field, so all judgement waits until the head is complete.

@@ -35,24 +35,25 @@ _MAX_WIDE_WINDOWS = 8
 
 class Http2Connection(net.Receiver):
     __slots__ = (
-        "_arrived", "_due", "_held_since", "_is_busy", "_is_leaving", "_is_warned", "_maker",
-        "_resets", "_resets_at", "_streams", "_unanswered", "_wake_at", "_wide", "open_requests",
-        "server", "session", "shared", "transport", "writers",
+        "_arrived", "_backlog", "_due", "_held_since", "_is_busy", "_is_leaving", "_is_warned",
+        "_maker", "_resets", "_resets_at", "_streamed_at", "_streamer", "_streams", "_wake_at",
+        "_wide", "server", "session", "shared", "transport", "unanswered", "writers",
     )  # fmt: skip
 
     def __init__(self, transport: net.Connection, shared: SharedState) -> None:
         self.transport, self.shared = transport, shared
         client, self.server, scheme = ends_of(transport)
         self.session = Session(shared.settings, self, transport.write)
-        self.open_requests = 0
+        self.unanswered = 0  # the requests whose replies have not begun
         self.writers: set[Http2Stream] = set()  # the streams that have output in the session
         self._maker = RequestMaker(shared, client, scheme)
         self._streams: dict[int, Http2Stream] = {}
         self._arrived: list[Http2Stream] = []  # those that this read has brought something for
         self._wide: set[Http2Stream] = set()
         self._is_busy = self._is_warned = self._is_leaving = False
-        self._held_since = self._resets = self._resets_at = 0.0
-        self._unanswered = 0  # the input, bodies aside, since the socket became congested
+        self._held_since = self._resets = self._resets_at = self._streamed_at = 0.0
+        self._streamer = 0
+        self._backlog = 0  # the input, bodies aside, since the socket became congested
         self._due = self._wake_at = inf
         shared.connections[transport] = self
         transport.attach(self)
@@ -69,8 +70,10 @@ class Http2Connection(net.Receiver):
     def on_data(self, data: bytes) -> None:
         transport = self.transport
         self._is_busy = True
-        for at in range(0, len(data), _SLICE):
-            if not transport.closing:
+        if len(data) <= _SLICE:
+            self.session.receive(data)
+        else:
+            for at in range(0, len(data), _SLICE):
                 self.session.receive(data[at : at + _SLICE])
         # Only now, so that a request which was reset within this read costs no handler anything.
         arrived, self._arrived = self._arrived, []
@@ -79,17 +82,18 @@ class Http2Connection(net.Receiver):
         self._is_busy = False
         if not self.shared.keeps_alive and arrived:
             self.stop()
-        self.flush()
+        if not transport.closing and self.session.has_output:
+            self.flush()
         if transport.congested:
             # A frame may call for another in answer, which the session has to keep.
-            self._unanswered += len(data)
-            if self._unanswered > READ_AHEAD:
+            self._backlog += len(data)
+            if self._backlog > READ_AHEAD:
                 transport.pause_reading()
         else:
-            self._unanswered = 0
+            self._backlog = 0
 
     def on_drained(self) -> None:
-        self._unanswered = 0
+        self._backlog = 0
         self.transport.resume_reading()
         self.flush()
 
@@ -104,7 +108,7 @@ class Http2Connection(net.Receiver):
     # From the session
 
     def on_request(self, number: int, fields: Fields, is_last: bool) -> None:
-        self.open_requests += 1
+        self.unanswered += 1
         try:
             request = self._maker.make(fields, not is_last)
         except BadRequest as bad:
@@ -117,7 +121,7 @@ class Http2Connection(net.Receiver):
             self._arrived.append(stream)
 
     def on_body(self, number: int, piece: bytes, is_last: bool) -> None:
-        self._unanswered -= len(piece)
+        self._backlog -= len(piece)
         if (stream := self._streams.get(number)) is None:
             self.session.acknowledge(number, len(piece))
             return
@@ -174,26 +178,36 @@ class Http2Connection(net.Receiver):
             self._wide.add(stream)
         return stream in self._wide
 
-    def flush_soon(self, others: int) -> None:
-        """Send now; or, if `others` requests may have something to add, when the apps pause."""
-        if not others:
-            self.flush()
+    def flush_soon(self, streamer: int = 0, is_piece: bool = False) -> None:
+        """Send now; or, if other streams are likely to add something, when the apps pause.
+
+        That is so while any request is unanswered, and while replies that are sent in pieces
+        take turns. `streamer` is the number of the stream, if its reply is one of those.
+        """
+        now = monotonic()
+        is_shared = bool(self.unanswered)
+        if streamer:
+            is_shared |= streamer != self._streamer and now - self._streamed_at < _LONGEST_HOLD
+            self._streamer, self._streamed_at = streamer, now
+        if not is_shared:
+            self.flush(is_piece)
         elif not self._held_since:
-            self._held_since = monotonic()
+            self._held_since = now
             self.shared.once_apps_pause(self._flush_held)
-        elif monotonic() - self._held_since > _LONGEST_HOLD:
+        elif now - self._held_since > _LONGEST_HOLD:
             self.flush()
 
     def _flush_held(self) -> None:
         if self._held_since:
             self.flush()
 
-    def flush(self) -> None:
+    def flush(self, is_piece: bool = False) -> None:
         if self._is_busy:
             return  # whoever is busy will flush
         transport, self._held_since, self._is_busy = self.transport, 0.0, True
+        write = transport.write_piece if is_piece else transport.write
         try:
-            while not (transport.congested or transport.closing) and self.session.send():
+            while not (transport.congested or transport.closing) and self.session.send(write):
                 pass
         finally:
             self._is_busy = False

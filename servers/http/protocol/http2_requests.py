@@ -10,13 +10,14 @@ from .checks import (
     BadRequest,
     check_body_size,
     check_head_size,
-    check_target_size,
     checked_host,
     expects_continue,
     joined,
     size_of,
+    target_too_long,
 )
 
+_Headers = list[tuple[bytes, bytes]]
 _FRAGMENT_MARK = ord("#")
 
 
@@ -39,13 +40,16 @@ class RequestMaker:
         target, host = named.get(b":path"), named.get(b":authority")
         if target is None:
             raise BadRequest(501, "this server is not a proxy")
-        if len(named) == len(fields) and host is not None and b"host" not in named:
+        if host is not None and b"host" not in named:
             headers = [(b"host", host), *fields[4:]]
-            size = len(b"".join(named)) + len(b"".join(named.values()))
         else:
-            host, headers = _plain_headers(fields, host)
-            named |= joined(headers)
-            size = size_of(fields)
+            host, headers = _with_one_host(fields)
+        if len(named) == len(fields):
+            size = len(b"".join([*named, *named.values()]))
+        else:
+            headers = _with_one_cookie(headers)
+            named.update(headers if len(dict(headers)) == len(headers) else joined(headers))
+            size = size_of(headers) + len(target)
         if host != self._valid_host or not host:
             self._valid_host = checked_host(host, "2")
         if _FRAGMENT_MARK in target or not target.isascii():
@@ -55,7 +59,8 @@ class RequestMaker:
         request = Request(named[b":method"].decode(), target, headers, "2")
         request.client, request.scheme = self.client, self._scheme
         if size > self._large or len(headers) > shared.settings.max_headers:
-            check_target_size(len(target), shared.settings)
+            if len(target) > shared.settings.max_target:
+                raise target_too_long(shared.settings)
             check_head_size(size_of(headers), len(headers), shared.settings, shared.budget)
             request._share = Share(shared.budget, size)
         if self._proxies and (b"x-forwarded-for" in named or b"x-forwarded-proto" in named):
@@ -69,21 +74,17 @@ class RequestMaker:
         return request
 
 
-def _plain_headers(
-    fields: Fields, authority: bytes | None
-) -> tuple[bytes | None, list[tuple[bytes, bytes]]]:
-    """The host, and the headers as HTTP/1.1 would have them: one Host, and one Cookie."""
-    host, headers, cookies = authority, [], []
-    for field in fields:
-        name, value = field
-        if name == b"cookie":
-            cookies.append(value)
-        elif name == b"host":
-            if host is not None and host.lower() != value.lower():
-                raise BadRequest(400, "Host and :authority differ")
-            host = value
-        elif not name.startswith(b":"):
-            headers.append(field)
-    if cookies:
+def _with_one_host(fields: Fields) -> tuple[bytes, _Headers]:
+    hosts = [value for name, value in fields if name in (b":authority", b"host")]
+    if len({host.lower() for host in hosts}) != 1:
+        raise BadRequest(400, "Host and :authority differ, or both are missing")
+    others = [field for field in fields if field[0] != b"host" and not field[0].startswith(b":")]
+    return hosts[0], [(b"host", hosts[0]), *others]
+
+
+def _with_one_cookie(headers: _Headers) -> _Headers:
+    """Browsers send each cookie in a field of its own (section 8.2.3)."""
+    if cookies := [value for name, value in headers if name == b"cookie"]:
+        headers = [field for field in headers if field[0] != b"cookie"]
         headers.append((b"cookie", b"; ".join(cookies)))
-    return host, [(b"host", host or b""), *headers]
+    return headers

@@ -21,6 +21,8 @@ _MAX_UNSENT_ACKS = 1000  # of PING and SETTINGS frames
 _MAX_ODD_FRAMES, _ODD_FRAMES_A_SECOND = 10_000, 330  # those that are ignored, or are errors
 _MAX_COOKIES = 1024  # a client may send each in a field of its own
 _MAX_REPLY_HEAD = 1024**2
+# HPACK's table soon fills with values that never come again, and each field is sought among them.
+_REPLY_TABLE = 1024
 _FIELD_OVERHEAD = 32  # RFC 9113 section 6.5.2
 _FRAME = 16 * 1024
 _LARGEST_WINDOW = 2**31 - 1
@@ -63,6 +65,7 @@ class Session:
             max_inbound_header_count=count,
             max_continuations=2 * (size // _FRAME + 1),
             max_send_header_block_length=_MAX_REPLY_HEAD,
+            max_deflate_dynamic_table_size=_REPLY_TABLE,
             max_outbound_ack=_MAX_UNSENT_ACKS,
             # The connection counts resets too, and its GOAWAY has the more telling code.
             stream_reset_rate_limit=(2 * MAX_RESETS, RESETS_A_SECOND),
@@ -91,17 +94,24 @@ class Session:
             return
         self._tell()
 
-    def send(self) -> bool:
+    def send(self, write: Callable[[bytes], object]) -> bool:
         """Write some of what the windows allow. Returns whether there may be more."""
+        engine = self._engine
         try:
-            data = self._engine.data_to_send(_OUTPUT_STEP)
+            # To ask for a step is to allocate one.
+            is_much = engine.queued_body_size() > _OUTPUT_STEP
+            data = engine.data_to_send(_OUTPUT_STEP if is_much else None)
         except ngh2.ConnectionStateError:
             return False
-        self._is_between_frames = is_all = len(data) < _OUTPUT_STEP
+        self._is_between_frames = not is_much or len(data) < _OUTPUT_STEP
         if data:
-            self._write(data)
-        self._tell()
-        return not is_all
+            write(data)
+        self._tell()  # which may give the session more to send
+        return bool(data) and self.has_output
+
+    @property
+    def has_output(self) -> bool:
+        return not self._is_between_frames or self._engine.want_write
 
     def _tell(self) -> None:
         events = self._events

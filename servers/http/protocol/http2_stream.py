@@ -29,15 +29,15 @@ _LINGER, _MAX_LINGER = 2.0, 30.0
 class Parent(Protocol):
     """What a stream needs of its connection."""
 
-    open_requests: int
     server: tuple[str, int | None]
     session: Session
     shared: SharedState
     transport: net.Connection
+    unanswered: int
     writers: set["Http2Stream"]
 
     def flush(self) -> None: ...
-    def flush_soon(self, others: int) -> None: ...
+    def flush_soon(self, streamer: int = 0, is_piece: bool = False) -> None: ...
     def may_widen(self, stream: "Http2Stream") -> bool: ...
     def unread(self) -> int: ...
     def wake_by(self, due: float) -> None: ...
@@ -140,6 +140,7 @@ class Http2Stream(Exchange):
                 reply.check_complete()
             fields = self._fields(head, size)
         self._parent.session.send_head(self._number, fields, body, True)
+        self._parent.unanswered -= 1
         self._finish(head.status, size, size)
 
     def begin(
@@ -154,6 +155,7 @@ class Http2Stream(Exchange):
             reply = Progress(request, head, size)
             first = first if reply.count(len(first)) else b""
             self._reply = reply
+            self._parent.unanswered -= 1
             self._parent.session.send_head(self._number, self._fields(head, size), first, False)
             self._send(len(first))
 
@@ -189,7 +191,10 @@ class Http2Stream(Exchange):
     def _send(self, size: int) -> None:
         parent = self._parent
         self._count_unsent(size)
-        parent.flush_soon(parent.open_requests - 1 if self._unsent <= _HIGH_WATER else 0)
+        if self._unsent > _HIGH_WATER:
+            parent.flush()
+        else:
+            parent.flush_soon(self._number, is_piece=True)
 
     def _count_unsent(self, size: int) -> None:
         self._unsent += size
@@ -216,7 +221,6 @@ class Http2Stream(Exchange):
 
     def _finish(self, status: int, size: int, last: int) -> None:
         parent, request = self._parent, self.request
-        parent.open_requests -= 1
         self._forget_request(status, size)
         if not self._has_all:
             if request is not None and request._upload is not None:
@@ -224,7 +228,7 @@ class Http2Stream(Exchange):
             self._discard_body()
         if last:
             self._count_unsent(last)
-        parent.flush_soon(parent.open_requests)
+        parent.flush_soon(0 if self._reply is None else self._number)
 
     def _break_off(self) -> None:
         self._parent.flush()  # a reset would overtake what has been written
@@ -234,9 +238,12 @@ class Http2Stream(Exchange):
     def _reset(self, code: int) -> None:
         self._parent.session.reset(self._number, code)
         self._body_due = self._output_due = inf
-        if self.request is not None:
-            self._parent.open_requests -= 1
-            self._cut_short()
+        self._cut_short()
+
+    def _cut_short(self) -> None:
+        if self.request is not None and self._reply is None:
+            self._parent.unanswered -= 1
+        super()._cut_short()
 
     def on_time(self, now: float) -> float:
         """Act on a deadline that has passed. Returns the next."""
@@ -261,5 +268,4 @@ class Http2Stream(Exchange):
             self._acknowledge()
         if self.request is not None:
             self.is_abandoned = True
-            self._parent.open_requests -= 1
             self._cut_short()
