@@ -82,15 +82,17 @@ def _compose(
     if flow is not None:
         shared.gathers = lambda request: True
     shared.rationed = processes is not None
-    shared.max_tasks = 2 * max_connections  # a call can outlive its connection
+    at_once = max_connections
+    if settings.http2:  # a few connections may bring many requests
+        at_once = max(at_once, min(at_once * settings.max_streams, net.MAX_CONNECTIONS))
+    shared.max_tasks = 2 * at_once  # a call can outlive its connection
     shared.max_waiting = settings.max_waiting or (
-        MAX_WAITING if isinstance(processes, int) else max_connections
+        MAX_WAITING if isinstance(processes, int) else at_once
     )
 
     each = process(shared, reduce(operator.or_, handlers) if handlers else None)
-    return requests(shared, opener(settings.http2), bool(handlers)) | server_pool(
-        each, processes, max_connections
-    )
+    reading = requests(shared, opener(settings.http2), bool(handlers))
+    return reading | server_pool(each, processes, at_once)
 
 
 def pipeline(

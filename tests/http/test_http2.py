@@ -1,7 +1,9 @@
 """HTTP/2: requests and replies, whatever answers them."""
 
 import os
+import select
 import sys
+from contextvars import ContextVar
 
 import anyio
 import pytest
@@ -107,13 +109,65 @@ async def test_requests_are_answered_as_they_finish():
             await gate.wait()
         await answer(send, scope["path"].encode())
 
-    async with talking_to(app=app) as client:
+    async with talking_to(app=app, max_connections=1) as client:
         slow = [client.open("/slow") for _ in range(20)]
         assert (await client.ask("/quick")).body == b"/quick"
         assert client.server.requests_in_flight == 20
         gate.set()
         assert [(await client.finished(each)).body for each in slow] == [b"/slow"] * 20
         assert (client.server.requests_in_flight, client.server.served) == (0, 21)
+
+
+async def test_a_stream_has_its_own_context_and_the_connections_tls():
+    variable = ContextVar("variable", default="unset")
+
+    @plain
+    async def app(scope, receive, send):
+        before = variable.get()
+        variable.set(scope["path"])
+        await anyio.lowlevel.checkpoint()
+        version = scope["extensions"]["tls"]["tls_version"]
+        await answer(send, f"{before} {variable.get()} {version:x}".encode())
+
+    (offer := client_tls()).set_alpn_protocols(["h2"])
+    async with (
+        serving(app=app, tls=server_tls(), http2=True) as server,
+        connected(server, tls=offer) as client,
+    ):
+        streams = [client.open(path) for path in ("/a", "/b")]
+        bodies = [(await client.finished(stream)).body for stream in streams]
+    assert bodies == [b"unset /a 304", b"unset /b 304"]
+
+
+async def test_an_app_that_blocks_after_replying_keeps_no_reply_back_beside_an_event_stream():
+    sockets, is_readable = [], []
+
+    @plain
+    async def app(scope, receive, send):
+        if scope["path"] == "/events":
+            await start(send)
+            await read_body(receive)
+            await receive()
+        else:
+            await answer(send)
+            is_readable.append(select.select(sockets, [], [], 5)[0] == sockets)
+
+    async with talking_to(app=app) as client:
+        events = client.open("/events")
+        await client.until(lambda: events.fields)
+        await client.round_trip()
+        sockets.append(client.connection._sock)
+        await client.ask()
+        client.cancel(events)
+    assert is_readable == [True]
+
+
+async def test_a_listener_that_redirects_does_so_for_each_stream():
+    listen = ["127.0.0.1:0,redirect", "127.0.0.1:0,tls"]
+    async with talking_to(app=echo, listen=listen, tls=server_tls()) as client:
+        reply = await client.ask("/a?b")
+        port = client.server.listener.endpoints[1].address.port
+    assert reply.headers["location"] == f"https://test:{port}/a?b"
 
 
 async def test_a_flow_scripts_files_and_an_app_share_a_connection(tmp_path):

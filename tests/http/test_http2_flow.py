@@ -2,6 +2,7 @@
 
 import gc
 import os
+import random
 import weakref
 
 import anyio
@@ -317,3 +318,55 @@ async def test_a_connection_that_has_ended_leaves_nothing_for_the_collector():
             await until(lambda: len(notes) <= 1)  # a process may keep its last record
         finally:
             gc.enable()
+
+
+@pytest.mark.parametrize("seed", [0, 19])
+async def test_whatever_befalls_other_streams_each_gets_its_own_reply_and_nothing_is_left(seed):
+    chance = random.Random(seed)
+
+    @plain
+    async def app(scope, receive, send):
+        if scope["path"] == "/whole":
+            return await echo(scope, receive, send)
+        await start(send)
+        if scope["path"] == "/fails":
+            await more(send, b"part")
+            raise ValueError
+        while (message := await receive())["type"] == "http.request":
+            await more(send, message["body"])
+            if not message["more_body"]:
+                return await finish(send)
+        return None
+
+    async with talking_to(app=app, errors=None) as client:
+        sending, sent, kept = [], {}, []
+        for _ in range(300):
+            stream = chance.choice(sending) if sending else None
+            if stream is None or (len(sending) < 8 and chance.random() < 0.3):
+                path = chance.choice(["/whole", "/pieces", "/pieces", "/fails"])
+                sending.append(stream := client.open(path, "POST", end=False))
+                sent[stream.number] = {"/whole": b"/whole", "/pieces": b""}.get(path)
+            elif stream.reset is not None or sent[stream.number] is None:
+                await client.finished(stream)
+                assert not stream.ended
+                sending.remove(stream)
+            elif (draw := chance.random()) < 0.1:
+                client.cancel(stream)
+                sending.remove(stream)
+            else:
+                piece = chance.randbytes(chance.choice([1, 1000, 90_000]))
+                await client.send(stream, piece, end=draw < 0.3)
+                sent[stream.number] += piece
+                if draw < 0.3:
+                    sending.remove(stream)
+                    kept.append(stream)
+            if chance.random() < 0.2:
+                await client.round_trip()
+        for stream in kept:
+            assert (await client.finished(stream)).body == sent[stream.number]
+        await client.round_trip()
+        client.connection.abort()
+        await until(lambda: not client.server.connections and not client.server.requests_in_flight)
+    failures = [event for event in client.server.log if event["log_level"] == "error"]
+    assert {event["path"] for event in failures} == {"/fails"}
+    assert client.server.served == len(sent)

@@ -110,13 +110,13 @@ async def fetch(server, *arguments, **options):
 
 @asynccontextmanager
 async def serving(*handler, errors=0, **options):
-    """A server that logs to `server.log`, and must have logged `errors` errors by its end."""
+    """A server that logs to `server.log`, and must log `errors` errors, unless that is None."""
     with capture_logs() as log:
         async with http.serve(*handler, **DEFAULTS | options) as server:
             server.log = log
             yield server
             await server.stop(2)
-    assert len([event for event in log if event["log_level"] == "error"]) == errors, log
+    assert errors in (None, len([event for event in log if event["log_level"] == "error"])), log
 
 
 @asynccontextmanager
