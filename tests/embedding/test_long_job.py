@@ -53,10 +53,11 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
-def saved_keys(path):
+def saved_answers(path):
     uri = f"{path.as_uri()}?immutable=1"
     with suppress(sqlite3.Error), closing(sqlite3.connect(uri, uri=True)) as db:
-        return db.execute("select count(*) from recent, json_each(keys)").fetchone()[0]
+        query = "select count(*) from recent, json_each(keys) where value != ?"
+        return db.execute(query, [BAD]).fetchone()[0]
     return None
 
 
@@ -73,7 +74,7 @@ def test_the_job_keeps_its_order_and_resumes_after_a_kill(tmp_path):
         try:
             with subprocess.Popen(**options) as first:
                 try:
-                    wait_until(lambda: saved_keys(tmp_path / "job.state") == STUCK)
+                    wait_until(lambda: saved_answers(tmp_path / "job.state") == STUCK - 1)
                 finally:
                     first.kill()
                     first.wait()
