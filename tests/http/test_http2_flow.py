@@ -15,7 +15,7 @@ from support.sockets import until
 import pipeflow as pf
 from pipeflow.servers.http import Response
 
-NO_ERROR, REFUSED_STREAM, CANCEL, ENHANCE_YOUR_CALM = 0, 7, 8, 11
+NO_ERROR, INTERNAL_ERROR, REFUSED_STREAM, CANCEL, ENHANCE_YOUR_CALM = 0, 2, 7, 8, 11
 WINDOW = 65_535
 
 
@@ -209,6 +209,31 @@ async def test_a_flood_ends_its_own_connection(flood):
         assert client.goaways == [(1, ENHANCE_YOUR_CALM)]
         async with connected(client.server) as other:
             assert (await other.ask()).status == 200
+
+
+async def test_a_client_that_sends_frames_and_reads_nothing_is_no_longer_read():
+    async with talking_to(app=(app := App())) as client:
+        client.h2.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: 2**30})
+        client.connection.pause_reading()
+        client.open("/huge")
+        await until(lambda: any(each.congested for each in client.server.listener.connections))
+        client.h2.increment_flow_control_window(1)
+        client.connection.write(client.h2.data_to_send() * 40_000)
+        client.open("/listens")
+        await anyio.sleep(0.2)
+        assert not app.events
+        client.connection.resume_reading()
+        with anyio.fail_after(10):
+            while not app.events:
+                await client.socket.read()
+        client.connection.abort()
+
+
+async def test_a_head_too_large_to_send_resets_its_stream():
+    flow = pf.map(lambda request: Response(headers={"x": "a" * int(request.query)}))
+    async with talking_to(flow, errors=1) as client:
+        assert (await client.ask("/?2000000")).reset == INTERNAL_ERROR
+        assert len((await client.ask("/?40000")).headers["x"]) == 40_000
 
 
 @pytest.mark.parametrize("is_declared", [True, False])
