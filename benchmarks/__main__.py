@@ -23,6 +23,7 @@ NAMES = [
     "http",
     "smtp",
     "relay",
+    "smtp_host",
     "locks",
     "workers",
     "redis_streams",

@@ -73,7 +73,7 @@ def against_postfix():
 
 
 @contextmanager
-def relaying(command_for, pin):
+def relaying(command_for, pin, *, signs=False):
     """Run a mail server and its next hop. Yields a function of a count, which gives the rate."""
 
     def placed(command):
@@ -98,15 +98,29 @@ def relaying(command_for, pin):
         counts, log = (
             stack.enter_context(open(folder / name, "w+b")) for name in ("counts", "log")
         )
-        hop = free_port()
-        stack.enter_context(
-            server(placed(peers.smtp_sink(hop, "-c")), hop, pin=False, stdout=counts)
-        )
-        port = free_port()
+        hop, port = free_port(), free_port()
         command = command_for(folder / "server", port, hop)
         stack.enter_context(server(command, port, pin=pin, stderr=log, start_new_session=True))
+        if signs:
+            require_signature(folder / "dump", port, hop)
+        sink = placed(peers.smtp_sink(hop, "-c"))
+        stack.enter_context(server(sink, hop, pin=False, stdout=counts))
         measure(500)
         yield measure
+
+
+def require_signature(folder, port, hop):
+    """A server that had failed to sign would be all the faster for it."""
+    folder.mkdir()
+    folder.chmod(0o777)
+    with server(peers.smtp_sink(hop, "-d", f"{folder}/mail."), hop, pin=False):
+        subprocess.run(list(map(str, peers.smtp_source(port, 1, SMALL))), check=True, timeout=30)
+        deadline = time.monotonic() + 10
+        while not any(b"DKIM-Signature:" in file.read_bytes() for file in folder.iterdir()):
+            if time.monotonic() > deadline:
+                raise RuntimeError("the mail was not signed")
+            time.sleep(0.05)
+        time.sleep(0.2)  # For the reply to that message.
 
 
 def speed():

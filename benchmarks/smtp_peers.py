@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 
 import uvloop
 
@@ -16,7 +17,7 @@ CONNECTIONS = 20
 def postfix(name):
     path = shutil.which(name, path=os.environ["PATH"] + os.pathsep + "/usr/sbin")
     if path is None:
-        raise RuntimeError(f"{name} is not installed: it comes with Postfix")
+        raise RuntimeError(f"{name} is not installed: see .ci/run")
     return path
 
 
@@ -67,17 +68,49 @@ postlog unix-dgram n - n - 1 postlogd
 """
 
 
-def postfix_relay(folder, port, hop):
+def postfix_relay(folder, port, hop, milter=None):
     """Set up a Postfix wholly within `folder`, and give the command that runs it. It needs root."""
     values = {"folder": folder, "port": port, "hop": hop, "connections": CONNECTIONS}
     (folder / "queue").mkdir(parents=True)
     (config := folder / "config").mkdir()
-    for name, text in {"main.cf": _POSTFIX_SETTINGS, "master.cf": _POSTFIX_SERVICES}.items():
+    settings = _POSTFIX_SETTINGS + (f"smtpd_milters = unix:{milter}\n" if milter else "")
+    for name, text in {"main.cf": settings, "master.cf": _POSTFIX_SERVICES}.items():
         (config / name).write_text(text.format(**values))
         os.utime(config / name, (0, 0))  # Postfix waits for a file that has just been changed.
     subprocess.run([postfix("postfix"), "-c", config, "check"], check=True)
     query = [postfix("postconf"), "-c", config, "-h", "daemon_directory"]
     return [f"{subprocess.check_output(query, text=True).strip()}/master", "-c", config, "-d"]
+
+
+_OPENDKIM_SETTINGS = """
+Mode s
+Domain example.org
+Selector mail
+KeyFile {key}
+SignatureAlgorithm {algorithm}
+Canonicalization relaxed/relaxed
+Socket local:{socket}
+UMask 000
+Background no
+Syslog no
+RequireSafeKeys no
+"""
+
+
+@contextmanager
+def opendkim(key, algorithm):
+    """Run an OpenDKIM that only signs, beside its key. Yields the path of its socket."""
+    socket, config = key.with_suffix(".socket"), key.with_suffix(".conf")
+    config.write_text(_OPENDKIM_SETTINGS.format(key=key, algorithm=algorithm, socket=socket))
+    with subprocess.Popen([postfix("opendkim"), "-f", "-x", config]) as process:
+        try:
+            while not socket.exists():
+                if process.poll() is not None:
+                    raise RuntimeError("opendkim did not start")
+                time.sleep(0.02)
+            yield socket
+        finally:
+            process.kill()  # It takes five seconds over a SIGTERM.
 
 
 def command(role, *arguments):
