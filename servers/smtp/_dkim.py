@@ -43,7 +43,7 @@ class Signer:
         self._warnings = RareWarnings(log)
 
     def sign(self, message: Message) -> Message:
-        """For a large message this blocks. It is read twice, and never held in memory."""
+        """For a large message this blocks. It is never held in memory whole."""
         if not message.trusted:
             return message
         done = finished(message)

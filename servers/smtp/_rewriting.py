@@ -28,7 +28,7 @@ def completed(message: Message) -> Message:
     """
     message, domain = with_complete_header(message), message.submitted_to
     names = message.sender, *message.recipients
-    if domain is None or all("@" in name or not name for name in names):
+    if domain is None or not [name for name in names if name and "@" not in name]:
         return message
     sender, *to = (f"{name}@{domain}" if name and "@" not in name else name for name in names)
     return message.replace(sender=sender, recipients=to)

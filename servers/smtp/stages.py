@@ -10,9 +10,10 @@ from ._dkim import Signer
 from ._finishing import changing
 from ._keys import SigningKey
 from ._message import Message
-from ._receiver.sinks import open_maildir, open_mbox, open_spool, store
+from ._receiver.sinks import adding_to, open_maildir, open_mbox, store
 from ._relay.hop import TIMEOUT, Hop
 from ._relay.sending import Sender, client_context, read_password
+from ._spool.sharing import spool_of_run
 
 __all__ = ["dkim", "maildir", "mbox", "smtp", "spool"]
 
@@ -73,7 +74,7 @@ def spool(path: str | os.PathLike[str]) -> Work[Message, Never]:
     Example:
         spool /var/spool/out
     """
-    return lambda io: store(io, "spool", open_spool, Path(path))
+    return lambda io: store(io, "spool", lambda: adding_to(spool_of_run(io, path)))
 
 
 @builtin("MAILDIR", **_SINK)
@@ -86,7 +87,7 @@ def maildir(path: str | os.PathLike[str]) -> Work[Message, Never]:
     Example:
         maildir mail
     """
-    return lambda io: store(io, "maildir", open_maildir, Path(path))
+    return lambda io: store(io, "maildir", lambda: open_maildir(Path(path)))
 
 
 @builtin("MBOX", **_SINK)
@@ -99,4 +100,4 @@ def mbox(path: str | os.PathLike[str]) -> Work[Message, Never]:
     Example:
         mbox inbox.mbox
     """
-    return lambda io: store(io, "mbox", open_mbox, Path(path))
+    return lambda io: store(io, "mbox", lambda: open_mbox(Path(path)))

@@ -43,9 +43,9 @@ pong: ping
         ("ROOT@me.test", ["ann@y.test", "bo@y.test"]),
         ("root@localhost", ["ann@y.test", "bo@y.test"]),
         ("root@elsewhere.test", ["root@elsewhere.test"]),
-        ("cy", ["cy", "archive@y.test"]),
+        ("cy", ["cy@me.test", "archive@y.test"]),
         ("sales@shop.test", ["bo@y.test"]),
-        ("ping", ["ping"]),
+        ("ping", ["ping@me.test"]),
     ],
 )
 def test_aliases(tmp_path, to, expanded):

@@ -15,12 +15,14 @@ _TARGET = re.compile(r'(?:"[^"]*"|[^,])+')
 class Aliases:
     """Lines of `name: address, ...`, as in /etc/aliases.
 
-    A name with no domain stands for itself, and for itself at each of `local_domains`.
+    A name with no domain stands for itself, and for itself at each of `local_domains`. An
+    address with no domain gets the first of those.
     """
 
     def __init__(self, file: str | os.PathLike[str], local_domains: Iterable[str] = ()) -> None:
         self._file = Path(file).absolute()
-        self._local = {"", "localhost", *(canonical(f"@{name}")[1:] for name in local_domains)}
+        names = [canonical(f"@{name}")[1:] for name in local_domains]
+        self._local, self._at_home = {"", "localhost", *names}, f"@{names[0]}" if names else ""
         self.reload()
 
     def reload(self) -> None:
@@ -58,7 +60,7 @@ class Aliases:
         while todo:
             address, path = todo.pop()
             if (name := self._name_for(address)) is None or name in path:
-                found.append(address)
+                found.append(address if "@" in address or not path else address + self._at_home)
             elif name not in done:
                 done.add(name)
                 todo += [(target, (*path, name)) for target in reversed(self._table[name])]

@@ -27,12 +27,16 @@ MAX_BATCH = 256
 MAX_BATCH_BYTES = 8 * BLOCK
 GATHERING_TURNS = 4
 
-Opener = Callable[[Path], AbstractContextManager[Callable[..., None]]]
+Store = AbstractContextManager[Callable[..., None]]  # It gives the function that adds messages.
+
+
+def open_spool(path: Path) -> Store:
+    return adding_to(Spool(path))
 
 
 @contextmanager
-def open_spool(path: Path) -> Iterator[Callable[..., None]]:
-    with Spool(path) as opened:
+def adding_to(spool: AbstractContextManager[Spool]) -> Iterator[Callable[..., None]]:
+    with spool as opened:
         yield lambda *messages: opened.add(*map(completed, messages))
 
 
@@ -53,12 +57,12 @@ def open_mbox(path: Path) -> Iterator[Callable[..., None]]:
     yield add
 
 
-async def store(io: pf.IO[Any, Never], name: str, opener: Opener, path: Path) -> None:
+async def store(io: pf.IO[Any, Never], name: str, place: Callable[[], Store]) -> None:
     """The work of a sink. What arrives during one sync is written together, with the next."""
 
     @asynccontextmanager
     async def opened(helper: Helper) -> AsyncIterator[Write[Message]]:
-        async with helper.opened(opener(path)) as add:
+        async with helper.opened(place()) as add:
             yield partial(_store_batch, helper, add)
 
     async def gather() -> None:

@@ -25,20 +25,20 @@ from .._spool.notes import RELAY, Notes
 from .._spool.rows import (
     BLOCK_BITS,
     IN_LIST,
-    SpooledBody,
     divide,
     load_outcomes,
     restore,
     verified,
     waiting,
 )
-from .._spool.spool import Spool
+from .._spool.spool import Spool, SpooledBody
 from .attempts import ClaimedMessage, Schedule, record, set_aside
 from .picking import Rotation, routes_with_mail
 from .routes import RouteTable
 
 MAX_BYTES_AT_ONCE = 8 << 20
 _SWEEP_EVERY = 1.0
+_LOOK_EVERY = 0.05  # For deferred mail that has fallen due.
 _MOVED_AT_ONCE = 2048  # Rows that are routed, or that fall due, in one transaction.
 _EXAMINED_AT_ONCE = 20_000  # Rows whose age is checked at each pause of a route that is down.
 _EXPIRED_AT_ONCE = 100
@@ -75,7 +75,7 @@ class SpoolClaims:
         self._hostname = hostname
         self._relays = spool.path / "relays"
         self._name = f"{RELAY}{os.getpid()}-{new_id()}"
-        self._next_sweep = 0.0
+        self._next_sweep = self._next_look = 0.0
         self._unrouted = Rotation()
         self._routing_rounds = 0
         self._examined: dict[int, int] = {}
@@ -97,7 +97,7 @@ class SpoolClaims:
         self, finished: Sequence[ClaimedMessage], demands: Sequence[Demand], table: RouteTable
     ) -> None:
         """In one transaction, record what became of `finished` and claim more for `demands`."""
-        now, self.unfinished = time.time(), False
+        now, behind, self.unfinished = time.time(), self.unfinished, False
         with self._database.writing() as db:
             if time.monotonic() >= self._next_sweep:
                 self._sweep(db)
@@ -109,15 +109,19 @@ class SpoolClaims:
                     claim.result = record(db, claim, self._schedule, self._hostname, now)
             if not demands:
                 return
-            self._queue_what_is_due(db, min(now, self._due_by))
+            if behind or time.monotonic() >= self._next_look:
+                self._next_look = time.monotonic() + _LOOK_EVERY
+                self._queue_what_is_due(db, min(now, self._due_by))
+            elif not table.routes:  # New mail needs no routing, and each statement takes time.
+                self._supply(db, demands[0])
+                return
             routes = routes_with_mail(db)
             if unrouted := [route for route in routes if route not in table.numbers]:
                 self._route(db, unrouted[self._routing_rounds // 2 % len(unrouted)], table)
                 routes = routes_with_mail(db)
                 self.unfinished |= any(route not in table.numbers for route in routes)
             for demand in demands:
-                demand.backlog = demand.route in routes
-                if demand.backlog and demand.wanted:
+                if demand.route in routes:
                     self._supply(db, demand)
 
     def release(self, keys: Iterable[int]) -> None:
@@ -210,6 +214,9 @@ class SpoolClaims:
             )
 
     def _supply(self, db: sqlite3.Connection, demand: Demand) -> None:
+        if not demand.wanted:
+            demand.backlog = True
+            return
         keys = demand.rotation.pick(db, demand.route, demand.wanted, demand.room)
         claims = self._claim(db, keys)
         for claim in claims:

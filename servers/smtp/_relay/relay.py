@@ -71,14 +71,14 @@ def relay_pipeline(
 
     def outlet(route: Route) -> tuple[pf.Flow[Message, Any], Shares | None]:
         shares, process = Shares(route.processes or processes), process_for(route.send)
-        pool = shares.pool(process, keyed=not process.delays)
+        pool = shares.pool(process, keyed=not _gathers(process))
         if route.rate is not None:
             pool = pf.throttle(route.rate.messages, per=route.rate.per) | pool
-        return pool, None if process.delays else shares
+        return pool, None if _gathers(process) else shares
 
     process, shares = process_for(send(to) if isinstance(to, str) else to), Shares(processes)
     # A flow that gathers messages must never be kept short of them.
-    keyed = sends_mail(process) and not (process.delays or round_robin)
+    keyed = sends_mail(process) and not (_gathers(process) or round_robin)
     table = routes if routes is None or isinstance(routes, Routes) else Routes(routes)
     options["tally"] = options.get("tally") or Tally()  # Metrics read it.
     source = spooled(spool, routing=Routing(shares if keyed else None, table, outlet), **options)
@@ -88,6 +88,10 @@ def relay_pipeline(
             source | deal | "copy" | process, *(deal | "copy" | process for _ in range(count - 1))
         )
     return source | shares.pool(process, keyed=keyed)
+
+
+def _gathers(flow: pf.Flow[Any, Any]) -> bool:
+    return any(node.delay not in (pf.Delay.NONE, pf.Delay.UNKNOWN) for node in flow.graph.nodes)
 
 
 @asynccontextmanager

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Any
 
 import pipeflow as pf
@@ -10,6 +10,7 @@ from pipeflow.extend import Delay, Work, builtin
 
 from .._message import Message
 from .._protocol.policy import own_name
+from .._spool.sharing import spool_of_run
 from .._spool.spool import Spool
 from .attempts import Schedule, Tally
 from .claims import SpoolClaims
@@ -37,14 +38,20 @@ def spooled(
     name = own_name(hostname)
 
     @contextmanager
-    def claims() -> Iterator[SpoolClaims]:
-        with Spool(path) as spool, closing(SpoolClaims(spool, schedule, name, once=once)) as held:
+    def claims(opened: AbstractContextManager[Spool]) -> Iterator[SpoolClaims]:
+        with opened as spool, closing(SpoolClaims(spool, schedule, name, once=once)) as held:
             yield held
 
     async def work(io: pf.IO[Any, Message]) -> None:
         counts = tally or Tally()
         recorder = Recorder(
-            io, claims(), routing, counts, schedule.first, once=once, access_log=access_log
+            io,
+            claims(spool_of_run(io, path)),
+            routing,
+            counts,
+            schedule.first,
+            once=once,
+            access_log=access_log,
         )
         await recorder.own.deal(io)
         await recorder.helper.join()

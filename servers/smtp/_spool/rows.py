@@ -4,16 +4,12 @@ import json
 import sqlite3
 import time
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping, Sequence
 
 from .._body import BLOCK, LargeBody
 from .._errors import DamagedMessage, Outcome, SpoolError
 from .._message import Message, pack_envelope, unpack_envelope
 from .._patterns import domain_of
-
-if TYPE_CHECKING:
-    from .database import Database
 
 BLOCK_BITS = 16  # A block's key is its message's key, shifted by this, plus its position.
 IN_LIST = "IN (SELECT value FROM json_each(?))"
@@ -21,24 +17,6 @@ OVER = ("delivered", "failed")
 NO_DOMAIN, MANY_DOMAINS = "-", "*"
 _LONGEST_DESTINATION = 320
 _ROWS_AT_ONCE = 128
-
-
-class SpooledBody(LargeBody):
-    """A body that stays in the database until it is read."""
-
-    def __init__(self, database: "Database", key: int, size: int, ascii: int) -> None:
-        self._database = database
-        self._first = key << BLOCK_BITS
-        self.size = size
-        self.ascii = bool(ascii)
-
-    def blocks(self) -> Iterator[bytes]:
-        for position, start in enumerate(range(0, self.size, BLOCK)):
-            with self._database.reading() as db:
-                query = "SELECT data, checksum FROM blocks WHERE key = ?"
-                rows = db.execute(query, (self._first + position,)).fetchall()
-            data, checksum = rows[0] if rows else (None, None)
-            yield verified(data, checksum, min(BLOCK, self.size - start))
 
 
 def destination_of(recipients: Sequence[str]) -> str:
@@ -90,7 +68,10 @@ def read_envelope(db: sqlite3.Connection, key: int) -> tuple[Message, dict[str, 
 
 def divide(db: sqlite3.Connection, key: int, groups: Iterable[tuple[int, list[str]]]) -> None:
     """Let groups of a row's recipients go their own ways, each under the route given with it."""
-    message, outcomes = read_envelope(db, key)
+    try:
+        message, outcomes = read_envelope(db, key)
+    except KeyError:  # It has just gone with another part, which was damaged.
+        return
     for route, names in groups:
         envelope = pack_envelope(message.replace(recipients=names))
         known = json.dumps({to: outcomes[to] for to in names if to in outcomes})

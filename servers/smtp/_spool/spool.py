@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from .._body import BLOCK, LargeBody
 from .._errors import DamagedMessage
 from .._message import Message, pack_envelope
 from .._patterns import Domains, domain_of
@@ -17,7 +18,16 @@ from .database import Database
 from .entries import ENTRY_COLUMNS, Entry, Filter, entry_of
 from .format import NOT_QUEUED
 from .notes import ask_for_retry, recall
-from .rows import IN_LIST, SpooledBody, destination_of, insert, read_envelope, restore, waiting
+from .rows import (
+    BLOCK_BITS,
+    IN_LIST,
+    destination_of,
+    insert,
+    read_envelope,
+    restore,
+    verified,
+    waiting,
+)
 
 _AT_ONCE = 1000  # Messages in one transaction, so that a million do not keep the receiver out.
 _GIVEN_UP = ("failed", "damaged")
@@ -188,6 +198,24 @@ class Spool:
             }
             if some:
                 yield some
+
+
+class SpooledBody(LargeBody):
+    """A body that stays in the database until it is read."""
+
+    def __init__(self, database: Database, key: int, size: int, ascii: int) -> None:
+        self._database = database
+        self._first = key << BLOCK_BITS
+        self.size = size
+        self.ascii = bool(ascii)
+
+    def blocks(self) -> Iterator[bytes]:
+        for position, start in enumerate(range(0, self.size, BLOCK)):
+            with self._database.reading() as db:
+                query = "SELECT data, checksum FROM blocks WHERE key = ?"
+                rows = db.execute(query, (self._first + position,)).fetchall()
+            data, checksum = rows[0] if rows else (None, None)
+            yield verified(data, checksum, min(BLOCK, self.size - start))
 
 
 def _states(db: sqlite3.Connection, keys: Iterable[int]) -> list[tuple[int, str]]:
