@@ -13,17 +13,9 @@ from pipeflow.cli.serving import Settings, option_once, run_server, server_optio
 from pipeflow.extend import Logger
 
 from . import stages
+from ._arguments import DURATION, FILE, PATH, SIZE, one_line_errors
 from ._keys import SigningKey, split_name
-from ._options import (
-    DURATION,
-    FILE,
-    PATH,
-    SIZE,
-    one_line_errors,
-    refuse_relay_options,
-    relay_options,
-    relay_settings,
-)
+from ._options import refuse_relay_options, relay_options, relay_settings
 from ._patterns import domain_of
 from ._protocol.policy import MAX_RECIPIENTS, Policy
 from ._receiver.directory import Aliases, KnownRecipients

@@ -12,6 +12,7 @@ import sqlite3
 import time
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -83,6 +84,8 @@ class SpoolClaims:
             make_directory(self._relays)
             self._file = open_private(self._relays / self._name)
             try_lock(self._file)
+            with suppress(OSError):
+                os.write(self._file, b"\n")  # So that it has room for notes when the disk is full.
         self.notes = Notes(self._file)
 
     def close(self) -> None:

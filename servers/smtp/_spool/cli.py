@@ -15,10 +15,10 @@ from typing import IO, Any
 
 import click
 
+from .._arguments import DURATION, PATH, one_line_errors
 from .._body import BLOCK, ScratchBody
 from .._headers import BOM, FIELD, LINE_END, headers_of, name_of, without_stray_crs
 from .._message import Message
-from .._options import DURATION, PATH, one_line_errors
 from .entries import STATES, Filter, summarize
 from .listing import as_data, describe, summary_as_data, summary_table
 from .spool import Spool

@@ -27,7 +27,7 @@ from pipeflow.extend import Logger, sync_directory
 from .._disk import make_directory, network_file_system, open_private, try_lock
 from .._errors import DamagedSpool, SpoolError
 from .format import APPLICATION, PAGE, SCHEMA, VERSION, has_our_schema, migrate
-from .reserve import LOW, Reserve
+from .reserve import LOW, SLICE, Reserve
 from .salvage import salvage
 
 log = Logger("pipeflow.smtp")
@@ -49,7 +49,7 @@ class Database:
         self._mutex = threading.RLock()
         self._reserve = Reserve(self._file)
         self._next_fitting, self._fitted_to = 0.0, 0
-        self._was_refused = False
+        self._was_refused = self._has_lent = False
         if directory.exists() and not directory.is_dir():
             raise SpoolError(f"{directory} is a file, and a spool is a directory")
         if not create and not self._file.exists():
@@ -68,12 +68,12 @@ class Database:
             stack.callback(os.close, users)
             stack.callback(self._reserve.take_back)  # Closing the database may free its log.
             with self._turn():
-                freed = self._reserve.give_up() if self._is_short_of_room() else 0
                 # Replacing the file under another process would lose what that one writes next.
-                if try_lock(users):
+                if alone := try_lock(users):
                     self._prepare()
                 fcntl.flock(users, fcntl.LOCK_SH)
-                self._db = stack.enter_context(closing(_connect(self._file)))
+                self._db = self._connect_alone() if alone else _connect(self._file)
+                stack.callback(self._db.close)
                 if self._format_of(self._db) != VERSION:
                     raise SpoolError(
                         f"an older pipeflow is using the spool {directory}: stop it, so that this "
@@ -83,7 +83,6 @@ class Database:
                     raise SpoolError(f"{directory} must be on a local file system to be a spool")
                 self._db.executescript("PRAGMA journal_size_limit = 8388608")
                 self._identity = self._file.stat()
-                self._reserve.lend_to_log(freed // 2)
                 self._fit_reserve(self._identity.st_size)
             self._resources = stack.pop_all()
 
@@ -147,6 +146,7 @@ class Database:
                         "PRAGMA busy_timeout = 0; PRAGMA wal_checkpoint(TRUNCATE);"
                         f"PRAGMA busy_timeout = {LOCK_TIMEOUT * 1000:.0f};"
                     )
+                    self._has_lent = False
                     self._reserve.fit(self._file.stat().st_size)
             return bool(unused >= step + 64)
 
@@ -161,11 +161,24 @@ class Database:
 
     def _make_room(self) -> None:
         """Have the next transaction write over the log from its start, and so need no more."""
-        self._was_refused = False
-        freed = self._reserve.give_up()
-        with suppress(sqlite3.OperationalError):  # The database itself may have no room to grow.
-            self._db.executescript("PRAGMA wal_checkpoint(PASSIVE)")
-        self._reserve.lend_to_log(freed // 2)
+        if self._was_refused or not self._has_lent:
+            self._was_refused, self._has_lent = False, True
+            self._reserve.lend_to_log()
+        for _ in range(16):
+            with suppress(sqlite3.OperationalError):  # The database itself may have to grow.
+                self._db.executescript("PRAGMA wal_checkpoint(PASSIVE)")
+                return
+            self._reserve.free(SLICE)
+
+    def _connect_alone(self) -> sqlite3.Connection:
+        """The first to open a database makes its shared memory, which takes room too."""
+        for _ in range(4):
+            if not self._is_short_of_room():
+                break
+            self._reserve.free(SLICE)
+            with suppress(sqlite3.OperationalError):  # Another program may have been quicker.
+                return _connect(self._file)
+        return _connect(self._file)
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
@@ -248,7 +261,7 @@ class Database:
         if size < PAGE:
             return False
         try:
-            with closing(_connect(self._file)) as db:
+            with closing(self._connect_alone()) as db:
                 version = self._format_of(db)
                 suspect = size < _CHECKED_BELOW or self._marker.exists()
                 if suspect and db.execute("PRAGMA integrity_check(1)").fetchall() != [("ok",)]:
@@ -284,6 +297,7 @@ def _connect(file: Path) -> sqlite3.Connection:
         # In WAL mode only FULL syncs each commit, and on macOS only fullfsync reaches the disk.
         db.executescript(
             "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = OFF;"
+            "PRAGMA user_version;"  # It opens the log.
         )
     except BaseException:
         db.close()

@@ -7,8 +7,9 @@ from pathlib import Path
 from .._body import write_all
 from .._disk import open_private
 
-SMALLEST, LARGEST = 256 << 10, 8 << 20
+SMALLEST, LARGEST = 512 << 10, 8 << 20
 LOW = 1 << 20
+SLICE = 48 << 10  # Enough for SQLite's shared memory, or a relay's file.
 
 
 class Reserve:
@@ -18,7 +19,7 @@ class Reserve:
         self._database = database
         self._log = database.with_name(f"{database.name}-wal")
         self._file = database.with_name("reserve")
-        self._given_up = 0
+        self._before = 0
 
     def fit(self, content: int, *, shrink: bool = True) -> None:
         """Make it right for a database of `content` bytes, if the disk has room to spare."""
@@ -26,30 +27,31 @@ class Reserve:
         if size == (present := _size(self._file)):
             return
         disk = os.statvfs(self._database)
-        size = min(size, disk.f_blocks * disk.f_frsize // 8)
+        size = min(size, disk.f_blocks * disk.f_frsize // 4)
         if size < present and shrink:
             os.truncate(self._file, size)
         elif size > present and disk.f_bavail * disk.f_frsize > size + LOW:
             _grow(self._file, size)
 
-    def give_up(self) -> int:
-        """Free the space, and return how much that was."""
-        size = _size(self._file)
-        self._file.unlink(missing_ok=True)
-        self._given_up = max(self._given_up, size)
-        return size
+    def free(self, size: int) -> None:
+        """Give up some space, for something that needs it this instant."""
+        if present := _size(self._file):
+            os.truncate(self._file, max(present - size, 0))
+            self._before = max(self._before, present)
+
+    def lend_to_log(self) -> None:
+        """Move half to where only SQLite can use it. SQLite ignores zeros after its log."""
+        if (half := _size(self._file) // 2) and self._log.exists():
+            wanted = _size(self._log) + half
+            self.free(half + SLICE)
+            _grow(self._log, wanted)
 
     def take_back(self) -> None:
         """Keep what there is of the space that was given up, for the next program to need it."""
-        size = self._given_up
-        while size >= SMALLEST // 8 and _size(self._file) < size:
+        size = self._before
+        while size > max(_size(self._file), SLICE):
             _grow(self._file, size)
             size = size * 7 // 8
-
-    def lend_to_log(self, size: int) -> None:
-        """Put space where no other program can take it. SQLite ignores zeros after its log."""
-        if size and self._log.exists():
-            _grow(self._log, _size(self._log) + size)
 
 
 def _size(path: Path) -> int:
