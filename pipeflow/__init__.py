@@ -13,7 +13,7 @@ _LAZY = {
     "Error": "errors",
     "Failed": "compose.calls.failures",
     "Flow": "flow",
-    "Hold": "core.receipts",
+    "Hold": "core.shares",
     "IO": "core.io",
     "LockTimeout": "locks",
     "Outcome": "core.link_states",
@@ -69,8 +69,9 @@ if TYPE_CHECKING:
     from .compose.service.service import Service
     from .core.io import IO
     from .core.link_states import Outcome, StreamState
-    from .core.receipts import Hold, Receipt
+    from .core.receipts import Receipt
     from .core.run import Run
+    from .core.shares import Hold
     from .core.window import Window
     from .declare import stage
     from .errors import Dropped, EndOfFile, Error, SpecError, StageError, Stalled, Unfinished

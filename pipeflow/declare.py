@@ -46,11 +46,12 @@ class Traits(TypedDict, total=False):
     resumes: Callable[..., Any]
     length: Callable[..., int | None]
     batches: bool
+    flushes: bool
     endless: bool
     ends: Callable[..., bool]
     second_half: Call
     hidden: bool
-    guarded: Callable[..., tuple[Any, ...]]
+    guarded: Callable[..., Call]
     needs: Callable[..., Iterable[Any]]
     in_specs: bool
     secret: bool

@@ -1,6 +1,7 @@
 """The exceptions of the engine."""
 
 import re
+import reprlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,6 +30,20 @@ def without_passwords(text: str, is_secret: Callable[[str], bool] | None = None)
         return f"{user}{colon}{'*' * len(password)}{at}{place}{option}{'*' * len(value)}"
 
     return _MAY_BE_SECRET.sub(masked, text) if "@" in text or "password=" in text else text
+
+
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 80
+
+
+def brief(record: object) -> str:
+    """A record, for a message: on one line, and cut short."""
+    try:
+        text = _brief.repr(record)
+    except Exception:
+        text = f"<{type(record).__name__}>"
+    text = without_passwords(" ".join(text.splitlines()))
+    return text if len(text) <= 200 else f"{text[:197]}..."
 
 
 class Error(Exception):
@@ -71,8 +86,13 @@ class SpecError(Error, ValueError):
 
 
 class StageError(Error):
-    """A stage raised an exception, which is the `__cause__` of this one."""
+    """A stage raised an exception, which is the `__cause__` of this one.
 
+    `record` shows briefly what the stage was working on. It is None if that is not known, if the
+    stage is `secret`, or if the record is a client's or a caller's.
+    """
+
+    record: str | None = None
     has_receipts = False  # the stage had records whose source hears, or has heard, of a failure
 
     def __init__(self, stage: str, cause: BaseException) -> None:
@@ -83,7 +103,12 @@ class StageError(Error):
     def __str__(self) -> str:
         cause = self.args[1]
         detail = f": {cause}" if str(cause) else ""
-        return f'stage "{self.stage}" failed: {type(cause).__name__}{detail}'
+        record = "" if self.record is None else f" (record: {self.record})"
+        return f'stage "{self.stage}" failed: {type(cause).__name__}{detail}{record}'
+
+
+class Flush(Error, TimeoutError):
+    """Ends the wait for input of a stage that declares `flushes`: it is to write what it keeps."""
 
 
 class Stalled(Error):

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from .arguments import check_count, check_seconds
 from .backend.tasks import Event, Tasks, is_interruption, open_tasks
 from .backend.threads import from_any_thread
 from .children import ChildProcess
@@ -9,17 +10,19 @@ from .compose.enclosing import shared, spawn, when_ended
 from .compose.forwarding import forward
 from .compose.helper import Helper, Nudge
 from .compose.write_behind import Write, WriteBehind
+from .core.gathering import Gathered, sift
 from .core.io import IO
 from .core.link_states import StreamState
-from .core.receipts import NO_HOLD, Hold, Receipt
+from .core.receipts import Receipt
 from .core.run import Mode, Run
+from .core.shares import NO_HOLD, Hold
 from .core.stage import Group
 from .core.states import State
 from .core.waiting import Bell
 from .core.window import Window
-from .declare import builtin, named
+from .declare import Traits, builtin, named
 from .disk import sync_directory, sync_file
-from .errors import EndOfFile, Error, SpecError, StageError, Unfinished
+from .errors import EndOfFile, Error, Flush, SpecError, StageError, Unfinished
 from .flow import Flow, as_flow
 from .framing import MAX_RECORD, Chunks, Delimited, FramingError, Lines, Prefixed, TextLines
 from .graph.declaration import Declaration, Delay
@@ -116,8 +119,10 @@ __all__ = [
     "Expand",
     "ExpandInParts",
     "Flow",
+    "Flush",
     "Fold",
     "FramingError",
+    "Gathered",
     "Graph",
     "Group",
     "Helper",
@@ -153,6 +158,7 @@ __all__ = [
     "Tasks",
     "TextLines",
     "Traffic",
+    "Traits",
     "Unfinished",
     "Unreadable",
     "Window",
@@ -163,6 +169,8 @@ __all__ = [
     "as_flow",
     "builtin",
     "check_broker_stage",
+    "check_count",
+    "check_seconds",
     "codec_of",
     "consume",
     "forward",
@@ -178,6 +186,7 @@ __all__ = [
     "server_pool",
     "shared",
     "shown_in_dumps",
+    "sift",
     "spawn",
     "supervised",
     "sync_directory",

@@ -183,9 +183,8 @@ class Flow(Generic[In, Out]):
         seconds; an exception in the block cancels them. A failure in that drain which no caller was
         told of is raised here.
         """
-        return _later("compose.service.service").serve(
-            self, grace=grace, plain=plain, max_calls=max_calls
-        )  # type: ignore[no-any-return]
+        serve = _later("compose.service.service").serve
+        return serve(self, grace=grace, plain=plain, max_calls=max_calls)  # type: ignore[no-any-return]
 
     def run_sync(
         self,

@@ -8,6 +8,7 @@ from anyio.lowlevel import checkpoint
 from .core.link import EMPTY
 from .core.run import Run
 from .core.states import Count
+from .core.transfers import consume_and_step_writer, peek_if_ready
 from .errors import Unfinished
 from .graph.declaration import Call, Declaration
 from .graph.steps import Outlet
@@ -49,20 +50,14 @@ class Records(Generic[Out]):
         dispatcher, link = self._dispatcher, stage.inputs[0]
         stage.task = task = dispatcher.loop.current_task()
         # Most often the next record is one step of its producer away.
-        if link.given and stage.hand is None and not dispatcher.loop.may_be_cancelled(task):
-            writer, link.writer = link.writer, None
-            link.consume()
-            link.writer = writer
-            if dispatcher.dispatch_before_waiting(stage, writer):
+        if link.given and stage.shares is None and not dispatcher.loop.may_be_cancelled(task):
+            if consume_and_step_writer(stage):
                 await checkpoint()
-            is_plain = link.claim is None and link is stage.inputs[0] and not stage.life.finishing
-            if link.record is not EMPTY and is_plain and link.reader is None:
-                link.peeked = link.given = True
-                return link.record  # type: ignore[no-any-return]
+            if (record := peek_if_ready(stage)) is not EMPTY:
+                return record  # type: ignore[no-any-return]
         if not stage.finished:
             try:
-                record: Out = await stage.io.__anext__()
-                return record
+                return await stage.io.__anext__()  # type: ignore[no-any-return]
             except (StopAsyncIteration, Unfinished):
                 if not stage.finished:
                     stage.end(None)

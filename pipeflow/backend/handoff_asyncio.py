@@ -16,7 +16,6 @@ import sys
 from collections.abc import Callable
 from contextvars import Context
 from functools import cache, partial
-from math import inf
 from operator import setitem
 from typing import Any, NamedTuple
 
@@ -85,15 +84,9 @@ def in_cancelled_scope(task: Any) -> bool:
     return bool(state and state.cancel_scope and state.cancel_scope._effectively_cancelled)
 
 
-def scope_deadline(task: Any) -> float:
-    """What `anyio.current_effective_deadline` would say in `task`, if it is not cancelled."""
-    has_internals = probed(task.get_loop())[0]
-    state, deadline = has_internals and _scope_table().get(task), inf
-    scope = state and state.cancel_scope
-    while scope:
-        deadline = min(deadline, scope.deadline)
-        scope = not scope.shield and getattr(scope, "_parent_scope", None)
-    return deadline
+def innermost_scope(task: Any) -> object:
+    state = _scope_table().get(task)
+    return state and state.cancel_scope
 
 
 @cache
@@ -178,14 +171,15 @@ class AsyncioHost(asyncio.Future[None]):
         """Whether a cancellation is on its way. anyio's streams ask before they deliver."""
         return self._cancellation is not None or bool(self._awaited and self._awaited.cancelled())
 
-    def scope_probe(self) -> Callable[[], object]:
+    def scope_probes(self) -> tuple[Callable[[], object], Callable[[], object]]:
         task = self._stage.task
         state = _scope_table()[task]
+        own = partial(getattr, state, "cancel_scope")
         if sys.version_info < (3, 12):
-            return partial(getattr, state, "cancel_scope")
+            return own, own
         # An eager child task starts inside its parent's step, and must not pass for the parent.
         current_task = asyncio.current_task
-        return lambda: current_task() is task and state.cancel_scope
+        return own, lambda: current_task() is task and state.cancel_scope
 
     def close(self) -> None:
         self._closed = True

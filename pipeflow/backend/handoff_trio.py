@@ -113,8 +113,9 @@ class TrioHost:
     def pending_cancellation(self) -> None:
         return None
 
-    def scope_probe(self) -> Callable[[], object]:
-        return partial(getattr, self._stage.task, "_cancel_status")
+    def scope_probes(self) -> tuple[Callable[[], object], Callable[[], object]]:
+        probe = partial(getattr, self._stage.task, "_cancel_status")
+        return probe, probe
 
     def close(self) -> None:
         self._closed = True

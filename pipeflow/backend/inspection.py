@@ -1,30 +1,21 @@
-"""Guesses at what could still wake a task. asyncio lists neither its timeouts nor its children.
-
-These search the heap, so they are for a task that seems to be stuck for good. Each errs towards
-saying that something could.
-"""
+"""What the frames of a waiting coroutine show of its timeouts, and of the tasks that it started."""
 
 import asyncio
 import gc
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import AsyncExitStack
 from itertools import islice, pairwise
-from types import (
-    AsyncGeneratorType,
-    BuiltinMethodType,
-    FrameType,
-    FunctionType,
-    MethodType,
-    ModuleType,
-)
+from math import inf
+from types import AsyncGeneratorType, FunctionType, MethodType
 from typing import Any, Final
 
 from anyio.abc import TaskGroup
 
 from .contexts import awaited_in
+from .timeouts import AsyncioLimit
 
-_MAX_LEVELS: Final = 8
-_MAX_BREADTH: Final = 64
-_ACTIVE: Final = ("asyncio", "_asyncio", "uvloop", "trio", "anyio", "threading", "concurrent")
+_MOST_ITEMS: Final = 100  # of a local list, set or dictionary
 
 
 def awaited_chain(awaited: Any) -> Iterator[Any]:
@@ -44,86 +35,65 @@ def awaited_chain(awaited: Any) -> Iterator[Any]:
                 awaited = awaited.gi_yieldfrom
 
 
-def open_blocks(things: list[Any]) -> Iterator[Any]:
-    """The context managers of the open `with` blocks, from the referents of some coroutines.
+def has_timeout(coroutine: Any) -> bool:
+    """Whether it waits within a timeout of asyncio's. Those of anyio and trio can be asked for."""
+    return any(
+        (type(each) is asyncio.Timeout and each.when() is not None)
+        or (type(each) is AsyncioLimit and each.deadline < inf)
+        for each in _in_use(awaited_chain(coroutine))
+    )
+
+
+def has_other_actors(task: Any, coroutine: Any) -> bool:
+    """Whether it has to hand a task, a thread or a timer that may yet act."""
+    if any(nursery.child_tasks for nursery in getattr(task, "child_nurseries", ())):
+        return True
+    chain = list(awaited_chain(coroutine))
+    things = _in_use(chain) + [item for each in _locals(chain) for item in _with_items(each)]
+    return any(_may_act(thing) for thing in things)
+
+
+def _may_act(thing: Any) -> bool:
+    kind = type(thing)  # `isinstance` would run the code of a proxy
+    if issubclass(kind, asyncio.Task):
+        return not thing.done()
+    if issubclass(kind, asyncio.TaskGroup | TaskGroup):
+        return bool(getattr(thing, "_tasks", True))
+    if issubclass(kind, threading.Thread):
+        return True  # even one that has ended may have left a callback
+    is_timer = hasattr(kind, "when") and hasattr(kind, "cancelled")  # uvloop has its own class
+    return is_timer and not thing.cancelled()
+
+
+def _locals(chain: Iterable[Any]) -> Iterator[Any]:
+    for each in chain:
+        frame = next(filter(None, (getattr(each, f"{k}_frame", None) for k in ("cr", "ag", "gi"))))
+        free = frame.f_code.co_freevars
+        yield from (value for name, value in frame.f_locals.items() if name not in free)
+
+
+def _with_items(thing: Any) -> list[Any]:
+    items = thing.values() if type(thing) is dict else thing if type(thing) in (list, set) else ()
+    return [thing, *islice(items, _MOST_ITEMS)]
+
+
+def _in_use(chain: Iterable[Any]) -> list[Any]:
+    """The context managers of the open blocks, with those that they have entered in their turn.
 
     Each block keeps its `__exit__` on the frame's stack: as a bound method or, from Python 3.14,
     as a function and then its object.
     """
-    for before, thing in pairwise([None, *things]):
-        if type(thing) is MethodType:
-            yield thing.__self__
-        elif type(before) is FunctionType and before.__name__ in ("__exit__", "__aexit__"):
-            yield thing
-
-
-def has_timeout(task: Any) -> bool:
-    """Whether `asyncio.timeout`, or a callback of its `cancel`, is set to interrupt `task`."""
-    if not isinstance(task, asyncio.Future):
-        return False
-    referrers = gc.get_referrers(task)
-    # An object's attributes may be in a dictionary of their own.
-    referrers += gc.get_referrers(*(each for each in referrers if type(each) is dict))
-    return any(
-        (type(each) is asyncio.Timeout and each.when() is not None and "active" in repr(each))
-        or (type(each) is BuiltinMethodType and each.__name__ == "cancel")
-        for each in referrers
-    )
-
-
-def has_children(task: Any, coroutine: Any) -> bool:
-    """Whether a nursery or task group that `task` has open has a task in it."""
-    if hasattr(task, "child_nurseries"):
-        return any(nursery.child_tasks for nursery in task.child_nurseries)
-    for referent in gc.get_referents(*awaited_chain(coroutine)):
-        thing: Any = referent.__self__ if type(referent) is MethodType else referent
-        kind = type(thing)  # `isinstance` would run the code of a proxy
-        if issubclass(kind, asyncio.Task) and thing is not task and not thing.done():
-            return True
-        if issubclass(kind, asyncio.TaskGroup | TaskGroup) and getattr(thing, "_tasks", True):
-            return True
-    return False
-
-
-def keepers_of_scopes(coroutine: Any) -> list[object]:
-    """The things of the user's that refer to a cancel scope which `coroutine` waits in."""
-    chain = list(awaited_chain(coroutine))
-    things = gc.get_referents(*chain)
-    exits = [each for each in things if type(each) is MethodType]
-    scopes = tuple(each for each in open_blocks(things) if type(each).__name__ == "CancelScope")
-    known = {id(each) for each in (*chain, *exits, things, scopes)}
-    return [
-        each
-        for each in (gc.get_referrers(*scopes) if scopes else ())
-        if id(each) not in known
-        and type(each) is not set  # in which anyio keeps a scope's children
-        and type(each).__module__.partition(".")[0] not in _ACTIVE
-    ]
-
-
-def is_known_elsewhere(things: list[object], coroutine: Any) -> bool:
-    """Whether another task, a thread or a callback may have any of `things`.
-
-    If only `coroutine` and the engine lead to them, nothing can use them while it waits.
-    """
-    chain = list(awaited_chain(coroutine))
-    level = list(islice(things, _MAX_BREADTH))
-    seen = {id(each) for each in (*chain, things, level)}
-    for _ in range(_MAX_LEVELS):
-        arguments = tuple(level)  # From Python 3.14, this is among the referrers too.
-        referrers = gc.get_referrers(*arguments)
-        seen |= {id(arguments), id(referrers)}
-        level.clear()
-        for referrer in referrers:
-            package = type(referrer).__module__.partition(".")[0]
-            if package in _ACTIVE or type(referrer) is ModuleType:
-                return True
-            # A frame object is one that a traceback has kept, and will not run again.
-            is_inert = package == "pipeflow" or type(referrer) is FrameType
-            if not is_inert and id(referrer) not in seen:
-                seen.add(id(referrer))
-                level.append(referrer)
-        referrers.clear()
-        if not 0 < len(level) <= _MAX_BREADTH:
-            break
-    return bool(level)
+    found = []
+    for before, thing in pairwise([None, *gc.get_referents(*chain)]):
+        is_exit = type(before) is FunctionType and before.__name__ in ("__exit__", "__aexit__")
+        if type(thing) is MethodType and thing.__name__ in ("__exit__", "__aexit__"):
+            found.append(thing.__self__)
+        elif is_exit or type(thing) is AsyncioLimit:
+            found.append(thing)
+    for manager in found:
+        if type(manager) is AsyncExitStack:
+            exits = [exit for _, exit in vars(manager).get("_exit_callbacks", ())]
+            found += [exit.__self__ for exit in exits if type(exit) is MethodType]
+        elif type(generator := getattr(manager, "gen", None)) is AsyncGeneratorType:
+            found += _in_use([generator])
+    return found

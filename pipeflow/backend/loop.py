@@ -65,8 +65,11 @@ class Host(Protocol):
     def pending_cancellation(self) -> BaseException | None:
         """Take the cancellation that the task was sent and the stage has not yet seen."""
 
-    def scope_probe(self) -> Callable[[], object]:
-        """A quick function whose result changes when the task enters or leaves a cancel scope."""
+    def scope_probes(self) -> tuple[Callable[[], object], Callable[[], object]]:
+        """Quick functions whose results change when the task enters or leaves a cancel scope.
+
+        The first is for the stage's own coroutine. The second is safe for any task to call.
+        """
 
     def close(self) -> None:
         """The stage has ended, so the task may."""
@@ -85,6 +88,9 @@ class Loop(Protocol):
 
     def may_be_cancelled(self, task: Any) -> bool:
         """False if `task` is surely in no cancelled scope. Far quicker than asking anyio."""
+
+    def innermost_scope(self, task: Any) -> object:
+        """Something that changes when `task` enters a cancel scope; None if that cannot be seen."""
 
     def soon(self, callback: Callable[[], object]) -> None: ...
 
@@ -129,6 +135,10 @@ class Alarm:
         self._callback = callback
         self._timer: Timer | None = None
         self._due = inf
+
+    @property
+    def is_set(self) -> bool:
+        return self._timer is not None
 
     def ring_by(self, deadline: float) -> None:
         if deadline < self._due:

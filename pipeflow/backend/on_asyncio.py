@@ -34,6 +34,9 @@ class AsyncioLoop:
     def may_be_cancelled(self, task: Any) -> bool:
         return not self._has_internals or handoff_asyncio.in_cancelled_scope(task)
 
+    def innermost_scope(self, task: Any) -> object:
+        return handoff_asyncio.innermost_scope(task) if self._has_internals else None
+
     def soon(self, callback: Callable[[], object]) -> None:
         self._loop.call_soon(callback, context=self._context)
 

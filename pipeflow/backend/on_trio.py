@@ -42,6 +42,9 @@ class TrioLoop:
     def may_be_cancelled(self, task: Any) -> bool:
         return not handoff_trio.works() or handoff_trio.in_cancelled_scope(task)
 
+    def innermost_scope(self, task: Any) -> object:
+        return getattr(task, "_cancel_status", None)
+
     def soon(self, callback: Callable[[], object]) -> None:
         self._callbacks.append(callback)
         if self._runner is not None:

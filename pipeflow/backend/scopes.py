@@ -11,7 +11,7 @@ from .loop import Loop, Timer
 CLEANUP_GRACE: Final = 5.0
 
 
-class GentleScope:
+class CancelOnceScope:
     """A cancel scope that, on asyncio, cancels once and insists only after `CLEANUP_GRACE`.
 
     anyio cancels every await in a cancelled scope. Trio code expects that, but asyncio code expects
@@ -27,7 +27,7 @@ class GentleScope:
         self._inner = anyio.CancelScope()
         self._timer: Timer | None = None
 
-    def __enter__(self) -> "GentleScope":
+    def __enter__(self) -> "CancelOnceScope":
         self._outer.__enter__()
         self._inner.__enter__()
         return self

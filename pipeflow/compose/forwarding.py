@@ -1,7 +1,7 @@
 """The work of stages that only pass records on, such as `fanout`, `deal` and `faninany`.
 
-Such a stage says where each record goes. Where shortcuts are allowed, its links are served by
-callback, so that a record costs it no step.
+Such a stage says where each record goes, and `_Forwarder.advance` moves it as far as it can go.
+Where shortcuts are allowed its links call that, so that a record costs the stage no step.
 """
 
 from collections import deque
@@ -13,8 +13,9 @@ from ..core.io import IO
 from ..core.lifecycle import Life
 from ..core.link import EMPTY, UNCONNECTED, Link
 from ..core.stage import Stage
+from ..core.states import State
+from ..core.transfers import give_up_output, load, refusal
 from ..core.waiting import Bell, Waiter
-from ..errors import EndOfFile, Unfinished
 
 _RUNNING: Final = Life.RUNNING
 
@@ -31,119 +32,122 @@ async def forward(
     end the stage once the other outputs have had this record. With `merges`, records come from
     whichever input has one.
     """
-    stage = io._stage
-    is_fresh = stage.hand is None and all(map(io.can_offer, range(io.streams)))
-    if stage.pipeline.run.mode.fuse and is_fresh:
-        await _Forwarder(stage, route, reroute, merges).run()
-        return
-    is_last = False
-    while True:
-        source = await io.any_input() if merges else 0
-        record, streams = route(await io.peek(source))
-        pending = deque(streams)
-        while pending:
-            try:
-                await io.output(record, stream := pending.popleft())
-            except EndOfFile:
-                is_last |= (others := reroute(stream)) is None
-                pending.extend(others or ())
-        if is_last:
-            return
-        io.consume(source)
+    await _Forwarder(io._stage, route, reroute, merges).run()
 
 
 class _Forwarder(Waiter):
-    """The loop above, as the reader of the stage's inputs and the writer of its outputs."""
+    """The reader of the stage's inputs, and the writer of its outputs."""
 
     def __init__(self, stage: Stage, route: Route, reroute: Reroute, merges: bool) -> None:
         super().__init__(stage.dispatcher)
         self.parked = True
         self._stage, self._route, self._reroute, self._merges = stage, route, reroute, merges
+        self._by_callback = stage.pipeline.run.mode.fuse
+        self._tell = stage.io._tell
         self._source: Link | None = None  # whose record is being passed on
-        self._target: Link | None = None  # which has that record now
-        self._stream = self._before = 0  # its number, and how many it had consumed
+        self._target: Link | None = None  # which has that record now, or has yet to make room
+        self._stream = 0  # its number
+        self._before = -1  # how many it had consumed when it was given the record
         self._record: Any = None
         self._pending: deque[int] = deque()
         self._error: BaseException | None = None
         self._is_last = self._busy = self._done = False
-        self._ended = Bell(self._wakers)
+        self._bell = Bell(self._wakers, State.INPUT)
 
     async def run(self) -> None:
+        stage = self._stage
+        stage.put_down(None)
         try:
-            self._stage.streams.listen(self, to_all=self._merges)
-            self.wake()
-            while not self._done:
-                await self._stage.io.wait(self._ended)
-                self.wake()
+            stage.streams.listen(self, to_all=self._merges)
+            while True:
+                await stage.let_loop_run()
+                await stage.check()
+                self.advance(False)
+                if self._done:
+                    break
+                await stage.wait(bell=self._bell)
             if self._error is not None:
                 raise self._error
         finally:
             self._done = True
+            stage.streams.listen(None, to_all=self._merges)
             if (target := self._target) is not None:
-                target.writer = None
-                if target.record is not EMPTY and not target.peeked:
-                    target.withdraw()
+                target.set_writer(None)
+                if target.record is not EMPTY and target.consumed == self._before:
+                    give_up_output(target)
 
     def wake(self) -> None:
         self.run_now(False)
 
     def run_now(self, now: bool = True) -> None:
-        if self._busy or self._done:
-            return
-        dispatcher = self.dispatcher
-        if dispatcher.forwarding >= MAX_DEPTH:  # a long chain would overflow the stack
-            self._ended.ring()  # so that the stage itself calls again
-            return
+        # A long chain would overflow the stack.
+        if not self._by_callback or self.dispatcher.forwarding >= MAX_DEPTH:
+            self._bell.ring()
+        elif not (self._busy or self._done):
+            self.advance(now)
+
+    def advance(self, now: bool) -> None:
+        dispatcher, stage, pending, tell = self.dispatcher, self._stage, self._pending, self._tell
+        source, target = self._source, self._target
         dispatcher.forwarding += 1
         self._busy = True
-        stage, source, target, pending = self._stage, self._source, self._target, self._pending
         try:
-            # With its outputs gone it must still consume a record that they have taken.
-            while stage.life is _RUNNING or (stage.life.orphaned and source is not None):
+            while not stage.life.cancelled:
                 if target is not None:
                     if target.record is not EMPTY:
-                        target.writer = self
+                        target.set_writer(self)
                         break
-                    target.writer = None
+                    if target.writer is not None:
+                        target.set_writer(None)
                     if target.consumed == self._before:
                         self._try_others()
                     target = None
                 if pending:
                     self._stream = stream = pending.popleft()
-                    link, claim = stage.outputs[stream], source.claim  # type: ignore[union-attr]
+                    link = stage.outputs[stream]
                     if link.severed:
-                        if claim and not (link is UNCONNECTED or stage.streams.retries):
-                            claim.fail(Unfinished(f'the stage after "{stage.name}" had ended'))
+                        refusal(stage, stream, None, None)
                         self._try_others()
-                    elif claim is None and link.taker is not None:
-                        link.taker(self._record)
-                        link.consumed += 1
-                    else:
-                        self._target = target = link
-                        self._before = link.consumed
-                        link.record, link.claim = self._record, claim and claim.retain()
-                        if now:
-                            link.announce_now()
-                        else:
-                            link.announce()
-                    continue
-                if source is not None:
-                    if self._is_last:
-                        self._done = True
-                        break
-                    link, source, self._record, now = source, None, None, False
+                        continue
+                    self._target = target = link
                     if link.record is not EMPTY:
+                        self._before = -1
+                        pending.appendleft(stream)
+                        continue
+                    if tell is not None:
+                        tell("output", stream, self._record)
+                    self._before, claim = link.consumed, stage.claim
+                    if stage.shares is not None:
+                        claim = load(stage, None, None)
+                    elif claim is not None:
+                        claim.share()
+                    link.put(self._record, claim, now)
+                    continue
+                # With its outputs gone it must still consume a record that they have taken.
+                if source is not None and not self._is_last:
+                    link, source, self._record, now = source, None, None, False
+                    if stage.claim is not None or stage.shares is not None:
+                        stage.put_down(None)
+                    if link.record is not EMPTY:
+                        if tell is not None:
+                            tell("consume", link.stream, link.record)
                         link.consume()
-                    if stage.life is not _RUNNING:
-                        break
+                if self._is_last or stage.life is not _RUNNING:
+                    self._done = True
+                    break
                 number = stage.streams.next_arrival(False) if self._merges else 0
                 if number is None:
                     break
                 link = stage.inputs[number] if number >= 0 else UNCONNECTED
                 if link.record is EMPTY:
                     self._done = link.ended
+                    if tell is not None and link.ended and not self._merges:
+                        tell("input ended", 0, EMPTY)
                     break
-                source, link.peeked = link, True
+                # It has one record at a time, so each can have the place of input 0's.
+                stage.pick_up(0, source := link)
+                if tell is not None:
+                    tell("peek", number, link.record)
                 self._record, streams = self._route(link.record)
                 pending.extend(streams)
         except Exception as error:
@@ -151,9 +155,11 @@ class _Forwarder(Waiter):
         self._source, self._target, self._busy = source, target, False
         dispatcher.forwarding -= 1
         if self._done:
-            self._ended.ring()
+            self._bell.ring()
 
     def _try_others(self) -> None:
+        if self._tell is not None:
+            self._tell("output ended", self._stream, EMPTY)
         self._is_last |= (others := self._reroute(self._stream)) is None
         self._pending.extend(others or ())
 

@@ -11,15 +11,16 @@ from ..core.io import IO
 from ..core.link_states import StreamState
 from ..declare import builtin
 from ..errors import SpecError, StageError, Stalled, Unfinished
-from ..flow import Flow, pipe
+from ..flow import Flow, as_flow, pipe
 from ..graph.declaration import Delay
 from ..graph.graph import Connector
-from ..graph.steps import require_plain
+from ..graph.steps import check_callback
 from ..log import Logger, RareWarnings
 
 A = TypeVar("A")
 B = TypeVar("B")
 OnError = Callable[[Exception], object]
+Guard = Callable[[Flow[Any, Any], OnError], Flow[Any, Any]]  # see `service.guards`
 
 log = Logger("pipeflow.pool")
 
@@ -33,8 +34,8 @@ def supervised(flow: Flow[A, B], on_error: OnError | None, *, again: bool = Fals
     `on_error`; if that is None, it ends the run as usual. With `again`, a flow that ends before its
     input does is started afresh too. Each start uses up a record, so nothing can spin.
     """
-    require_plain(on_error, "on_error")
-    return _supervisor(_Forms(flow), on_error, again)
+    check_callback(on_error, "on_error")
+    return _supervisor(_Forms(as_flow(flow)), on_error, again)
 
 
 def log_failure(error: Exception) -> None:
@@ -84,7 +85,7 @@ async def keep_running(
     while True:
         link = stage.inputs[0]
         before, had_record = link.consumed, io.input_state() is StreamState.WAITING
-        link.peeked = False
+        link.start_afresh()
         error: Exception | None = None
         try:
             await stage.pipeline.call(stage, flow, catch=on_error is not None)

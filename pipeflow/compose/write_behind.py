@@ -5,7 +5,7 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, Generic, TypeVar
 
 from ..core.io import IO
-from ..core.receipts import Hold
+from ..core.shares import Hold
 from ..core.stage import Stage
 from ..core.states import State
 from ..core.waiting import Bell

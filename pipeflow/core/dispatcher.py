@@ -13,13 +13,15 @@ Invariants:
 5. If anything is ready, the dispatcher is running or scheduled. It returns to the event loop
    after about a millisecond.
 6. One step begins within another only in `await io.output`, where the writer is as good as ready,
-   and in the read of an opened flow.
+   and in the read of an opened flow. None begins within an `except` block, whose exception it
+   would see.
 """
 
 import threading
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextvars import Context
+from sys import exception
 from time import perf_counter
 from typing import Any, Final, Protocol, cast
 
@@ -45,6 +47,9 @@ class Steppable(Protocol):
     send: Callable[[None], Any]
     task: Any
     depth: int
+
+    @property
+    def finished(self) -> bool: ...
 
     def await_outside(self, signal: object) -> bool:
         """It has yielded something of the event loop's. True if dispatching must stop for it."""
@@ -72,9 +77,10 @@ class _Threads(threading.local):
 _threads = _Threads()
 
 
-def is_entered_already(error: RuntimeError) -> bool:
+def is_entered_already(error: BaseException, stage: Steppable) -> bool:
     """Whether a step could not begin, because a stage that shares its context is in mid-step."""
-    return str(error).startswith("cannot enter context")
+    has_begun = error.__traceback__ is None or error.__traceback__.tb_next is not None
+    return type(error) is RuntimeError and not (has_begun or stage.finished)
 
 
 @protected
@@ -135,7 +141,8 @@ class Dispatcher:
         """
         # Not from within a step, ours or another run's: a stage must park in its own dispatcher.
         thread = self._thread
-        if not (first or self.ready) or thread.dispatching or perf_counter() > self.slice_end:
+        is_free = (first or self.ready) and not thread.dispatching and exception() is None
+        if not is_free or perf_counter() > self.slice_end:
             if first is not None:
                 first.wake()
             return False
@@ -184,7 +191,7 @@ class Dispatcher:
                 except StopIteration:
                     pass
                 except RuntimeError as error:
-                    if not is_entered_already(error):
+                    if not is_entered_already(error, stage):
                         raise
                     ready.appendleft(stage)
                     break

@@ -9,26 +9,27 @@ from contextlib import AbstractContextManager
 from contextvars import Context, copy_context
 from math import inf
 from time import perf_counter
-from typing import Any, Final, Generic, TypeVar, cast, overload
+from typing import Any, Generic, TypeVar, cast, overload
 
 from ..backend.contexts import awaited_in
 from ..backend.loop import protected
 from ..graph.declaration import INPUT, OUTPUT
 from ..graph.graph import Describable
-from ..graph.steps import In, Out, is_pending, require_plain
+from ..graph.steps import In, Out, check_callback, is_pending
 from . import transfers
 from .dispatcher import PARK
 from .lifecycle import Event
 from .link import EMPTY, UNCONNECTED, Link
 from .link_states import Outcome, StreamState, latest_outcome, state_of_input, state_of_output
-from .receipts import NO_HOLD, Hold, Receipt
-from .stage import Group, Stage
+from .loops import GLANCE
+from .receipts import Receipt, join
+from .shares import NO_HOLD, Hold
+from .stage import BY_CONSUME, BY_READ, Group, Stage
 from .waiting import Bell
 
 T = TypeVar("T")
 
 PEEK, READ, ITERATE = range(3)
-_GLANCE: Final = 7  # a stage that never has to wait lets others run, once in eight records
 
 
 @protected
@@ -39,6 +40,8 @@ class IO(Generic[In, Out]):
     """
 
     __slots__ = ("_stage",)
+    # A tool that watches a run is told of each event, its stream and its record.
+    _tell: Callable[[Any, int, Any], None] | None = None
 
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
@@ -64,9 +67,13 @@ class IO(Generic[In, Out]):
             if link.ended:
                 raise stage.end_of_file(f"input {stream} has ended")
             raise RuntimeError(f"input {stream} has no record to consume: peek first")
-        if stage.hand is not None:
-            stage.hand.spend(stream)
-        link.consume()
+        if stream or stage.claim is None or stage.owns_claim:
+            if stage.shares is not None:
+                stage.shares.spend(stream)
+            link.consume()
+        else:
+            stage.owns_claim = BY_CONSUME
+            link.take()
 
     def __aiter__(self) -> AsyncIterator[In]:
         self._stage.inputs[0].given = False
@@ -76,13 +83,9 @@ class IO(Generic[In, Out]):
         # `_take` for its commonest case, a stage between two others, written flat.
         stage = self._stage
         link = stage.inputs[0]
-        if stage.hand is not None:
-            hand = stage.hand
-            if link.given and hand.primary is not None and not hand.others:
-                hand.primary._count -= 1  # never to zero: the link has it too
-                hand.primary = None
-            else:
-                hand.put_down(0)
+        if stage.owns_claim or stage.shares is not None:
+            stage.put_down(0)
+        stage.claim = None
         if link.given:
             if link.writer is None and link.claim is None and not link.ended:
                 link.record = EMPTY
@@ -91,7 +94,7 @@ class IO(Generic[In, Out]):
             else:
                 link.consume()
         scope = stage.innermost_scope
-        if stage.dispatcher.current is stage and scope() is stage.quiet_scope and not link.reader:
+        if stage.dispatcher.current is stage and scope() is stage.safe_scope and not link.reader:
             if link.record is EMPTY and not link.ended:
                 link.reader = stage
                 stage.parked = True
@@ -99,16 +102,13 @@ class IO(Generic[In, Out]):
                 if link.reader is not stage:  # the link has been taken away
                     return await self._take(0, None, ITERATE)
                 link.reader = None
-            elif link.peeked or not link.consumed & _GLANCE:
+            elif link.peeked or not link.consumed & GLANCE:
                 return await self._take(0, None, ITERATE)
-            if link.record is not EMPTY and stage.quiet_scope is not None:
+            if link.record is not EMPTY and stage.safe_scope is not None:
                 link.peeked = link.given = True
-                if link.claim is not None:
-                    if stage.hand is None or stage.at_end:
-                        transfers.pick_up(stage, 0, link.claim)
-                    else:
-                        link.claim._count += 1
-                        stage.hand.primary = link.claim
+                stage.claim = link.claim
+                if stage.at_end:
+                    stage.pick_up(0, link)
                 return link.record  # type: ignore[no-any-return]
         return await self._take(0, None, ITERATE)
 
@@ -123,22 +123,22 @@ class IO(Generic[In, Out]):
             link = stage.inputs[stream]
         except IndexError:
             raise _undefined(INPUT, stream) from None
-        if stage.hand is not None:
-            stage.hand.put_down(stream)
+        if stage.claim is not None or stage.shares is not None:
+            stage.put_down(stream)
         if link.given and how == ITERATE:
             link.consume()
         dispatcher = stage.dispatcher
-        quiet = dispatcher.current is stage and stage.innermost_scope() is stage.quiet_scope
-        if quiet and link.record is EMPTY and not (link.ended or link.reader) and timeout is None:
+        is_safe = dispatcher.current is stage and stage.innermost_scope() is stage.safe_scope
+        if is_safe and link.record is EMPTY and not (link.ended or link.reader) and timeout is None:
             link.reader = stage
             stage.parked = True
             await PARK
             if link.reader is stage:
                 link.reader = None
-            quiet = stage.quiet_scope is not None and link.consumer is stage.streams
-        elif not link.consumed & _GLANCE and perf_counter() > dispatcher.slice_end:
-            quiet = False
-        if not quiet or link.record is EMPTY or link.peeked:
+            is_safe = stage.safe_scope is not None and link.consumer is stage.streams
+        elif not link.consumed & GLANCE and perf_counter() > dispatcher.slice_end:
+            is_safe = False
+        if not is_safe or link.record is EMPTY or link.peeked:
             link = await transfers.await_record(stage, stream, timeout)
             if link is UNCONNECTED:
                 if how == ITERATE:
@@ -147,11 +147,15 @@ class IO(Generic[In, Out]):
         record: In = link.record
         link.peeked = True
         if link.claim is not None:
-            transfers.pick_up(stage, stream, link.claim)
+            stage.pick_up(stream, link)
         if how == ITERATE:
             link.given = True
         elif how == READ:
-            link.consume()
+            if stream or link.claim is None:
+                link.consume()
+            else:
+                stage.owns_claim = BY_READ
+                link.take()
         return record
 
     async def any_input(self, timeout: float | None = None, *, unseen: bool = False) -> int:
@@ -162,12 +166,11 @@ class IO(Generic[In, Out]):
         """
         stage = self._stage
         streams, dispatcher = stage.streams, stage.dispatcher
-        if stage.hand is not None:
-            stage.hand.put_down(None)
+        stage.put_down(None)
         deadline = inf if timeout is None else self.now() + timeout
-        quiet = dispatcher.current is stage and stage.innermost_scope() is stage.quiet_scope
+        is_safe = dispatcher.current is stage and stage.innermost_scope() is stage.safe_scope
         while True:
-            if not quiet:
+            if not is_safe:
                 await stage.check()
             stream = -1 if stage.life.finishing else streams.next_arrival(unseen)
             if stream is not None:
@@ -176,7 +179,7 @@ class IO(Generic[In, Out]):
                 if stage.inputs[stream].peeked:
                     await stage.let_loop_run()
                 return stream
-            if quiet and timeout is None and streams.watcher is None:
+            if is_safe and timeout is None and streams.watcher is None:
                 streams.watcher = stage
                 stage.parked = True
                 await PARK
@@ -184,7 +187,7 @@ class IO(Generic[In, Out]):
             else:
                 transfers.check_deadline(stage, deadline)
                 await stage.wait(watching=True, deadline=deadline)
-            quiet = quiet and stage.quiet_scope is not None
+            is_safe = is_safe and stage.safe_scope is not None
 
     # Output
 
@@ -210,51 +213,38 @@ class IO(Generic[In, Out]):
         scope = stage.innermost_scope
         if (
             stage.dispatcher.current is not stage
-            or scope() is not stage.quiet_scope
+            or scope() is not stage.safe_scope
             or link.record is not EMPTY
             or link.severed
             or link.writer is not None
         ):
             return await transfers.write(stage, record, stream, holds, receipt)
-        if stage.hand is None and holds is None:
-            link.claim = receipt
+        if stage.shares is not None or holds is not None or (receipt and stage.claim):
+            holds = holds if holds is None else tuple(holds)
+            claim = transfers.load(stage, holds, receipt)
+        elif (claim := stage.claim) is None:
+            claim = receipt
         else:
-            hand: Any = stage.hand
-            if (
-                holds is not None
-                or receipt
-                or hand.holds
-                or hand.others
-                or hand.inherited
-                or hand.refused
-            ):
-                holds = transfers.load(stage, link, holds, receipt)
-            elif hand.primary is not None:
-                hand.primary._count += 1
-                link.claim = hand.primary
+            claim._count += 1
         before = link.consumed
-        if link.taker is not None and link.claim is None:
-            link.taker(record)
-            link.consumed = before + 1
+        if link.reader is None or link.watched or link.taker is not None:
+            link.put(record, claim, True)
         else:
-            link.record = record
-            if link.watched:
-                link.announce_now()
-            elif link.reader is not None:
-                link.reader.run_now()
-        if stage.quiet_scope is not None:
+            link.record, link.claim = record, claim
+            link.reader.run_now()
+        if stage.safe_scope is not None:
             if link.record is not EMPTY:
                 link.writer = stage
                 stage.parked = True
                 await PARK
                 link.writer = None
-            elif not before & _GLANCE:
+            elif not before & GLANCE:
                 if perf_counter() > stage.dispatcher.slice_end:
                     await stage.let_loop_run()
                 elif stage.dispatcher.ready:
                     stage.dispatcher.ready.append(stage)
                     await PARK
-        if link.consumed == before or stage.quiet_scope is None:
+        if link.consumed == before or stage.safe_scope is None:
             await transfers.await_consumption(stage, link, before, stream, receipt)
         if holds is not None:
             for hold in holds:
@@ -276,15 +266,12 @@ class IO(Generic[In, Out]):
             raise transfers.refusal(stage, stream, holds, receipt)
         if link.record is not EMPTY:
             raise RuntimeError(f"the previous record on output {stream} has not been consumed")
-        if stage.hand is not None or receipt is not None or holds:
-            for hold in transfers.load(stage, link, holds, receipt) or ():
-                hold.release()
-        if link.taker is not None and link.claim is None:
-            link.taker(record)
-            link.consumed += 1
-        else:
-            link.record = record
-            link.announce()
+        holds = holds if holds is None else tuple(holds)
+        has_claims = stage.claim or stage.shares or receipt or holds
+        link.left_at = link.consumed
+        link.put(record, transfers.load(stage, holds, receipt) if has_claims else None)
+        for hold in holds or ():
+            hold.release()
 
     def can_offer(self, stream: int = 0) -> bool:
         return self._stage.outputs[stream].record is EMPTY
@@ -309,13 +296,13 @@ class IO(Generic[In, Out]):
         Returns whether each of the two is ready. Give None for a side that is not to be watched.
         """
         stage = self._stage
-        if stage.hand is not None and input is not None:
-            stage.hand.put_down(input)
+        if input is not None and (stage.claim is not None or stage.shares is not None):
+            stage.put_down(input)
         if perf_counter() > stage.dispatcher.slice_end:  # some neighbours never make it wait
             await stage.let_loop_run()
-        quiet = stage.dispatcher.current is stage and stage.innermost_scope() is stage.quiet_scope
+        is_safe = stage.dispatcher.current is stage and stage.innermost_scope() is stage.safe_scope
         while True:
-            if not quiet:
+            if not is_safe:
                 await stage.check()
                 if stage.life.finishing:
                     raise stage.end_of_file()
@@ -325,7 +312,7 @@ class IO(Generic[In, Out]):
             writable = target is not None and target.record is EMPTY
             if readable or writable:
                 return readable, writable
-            if quiet and source and not source.reader and not (target and target.writer):
+            if is_safe and source and not source.reader and not (target and target.writer):
                 source.reader = stage
                 if target:
                     target.writer = stage
@@ -337,7 +324,7 @@ class IO(Generic[In, Out]):
                     target.writer = None
             else:
                 await stage.wait(reading=source, writing=target)
-            quiet = quiet and stage.quiet_scope is not None
+            is_safe = is_safe and stage.safe_scope is not None
 
     # Receipts and contexts
 
@@ -347,50 +334,52 @@ class IO(Generic[In, Out]):
         A stage that keeps a record while it reads on must call this. Later outputs carry what is
         held, until `release`, the hold's own `release`, or the end of the stage.
         """
-        hand = self._stage.hand
-        return NO_HOLD if hand is None else hand.hold(stream)
+        stage = self._stage
+        if stage.shares is None or not stage.shares.others:
+            claim = None if stream or stage.claim is None else stage.claim.share()
+        else:
+            claim = join(stage.in_hand(stream))
+        return NO_HOLD if claim is None else (stage.shares or stage.get_shares()).keep(claim)
 
     def release(self) -> None:
         """Release every hold."""
-        if self._stage.hand is not None:
-            self._stage.hand.release()
+        if self._stage.shares is not None:
+            self._stage.shares.release()
 
     def put_down(self) -> None:
         """Be done with the records in hand now, without asking for the next."""
-        if self._stage.hand is not None:
-            self._stage.hand.put_down(None)
+        self._stage.put_down(None)
 
     def adopt(self, hold: Hold) -> Hold:
         """Take over another stage's hold, which would be released when that stage ends."""
         if hold.claim is None:
             return NO_HOLD
-        own = self._stage.get_hand().keep(hold.claim.retain())
+        own = self._stage.get_shares().keep(hold.claim.share())
         hold.release()
         return own
 
     def delivered(self) -> None:
         """The record in hand has reached its end here, or is being discarded on purpose."""
-        if (hand := self._stage.hand) is not None:
-            if hand.primary is not None:
-                hand.primary.reach_end()
-            for claim in hand.others.values() if hand.others else ():
-                claim.reach_end()
+        stage = self._stage
+        if stage.claim is not None:
+            stage.claim.reach_end()
+        for claim in stage.shares.others.values() if stage.shares else ():
+            claim.reach_end()
 
     def fail(self, error: BaseException) -> None:
         """Fail the receipts of the record in hand. The stage goes on.
 
         If `receipts()` is empty, nobody is told: raise instead.
         """
-        for claim in self._stage.hand.in_hand() if self._stage.hand else ():
+        for claim in self._stage.in_hand():
             claim.fail(error)
         self._stage.pipeline.call_failed(finished=True)
 
     def receipts(self, stream: int | None = None) -> list[Receipt]:
         """The receipts of the records in hand, or of the one from `stream`."""
-        hand = self._stage.hand
-        if hand is not None and not (stream or hand.others):
-            return [] if hand.primary is None else hand.primary.receipts()
-        claims = hand.in_hand(stream) if hand else []
+        claims = self._stage.in_hand(stream)
+        if len(claims) == 1:
+            return claims[0].receipts()
         return list({receipt: None for claim in claims for receipt in claim.receipts()})
 
     @property
@@ -458,7 +447,7 @@ class IO(Generic[In, Out]):
     def connected(self, stream: int = 0) -> bool:
         """Whether this output is defined, and a stage is still there to read it."""
         outputs = self._stage.outputs
-        return stream < len(outputs) and not outputs[stream].severed
+        return stream < len(outputs) and not (outputs[stream].severed or outputs[stream].unwanted)
 
     @property
     def at_end(self) -> bool:
@@ -495,8 +484,7 @@ class IO(Generic[In, Out]):
         output = input if output is None else output
         self._link(INPUT, input)
         self._link(OUTPUT, output)
-        if stage.hand is not None:
-            stage.hand.put_down(input)
+        stage.put_down(input)
         if stage.streams.can_splice(input, output):
             stage.streams.splice(input, output)
         else:
@@ -529,8 +517,7 @@ class IO(Generic[In, Out]):
         With `on_error`, their failure ends only them, and is passed to it. With a `context`, such
         as one for each connection, all their functions run in it.
         """
-        if on_error is not None:
-            require_plain(on_error, "on_error")
+        check_callback(on_error, "on_error")
         added: Group = self._stage.pipeline.add(self._stage, flow, on_error, context)
         return added
 
@@ -552,8 +539,8 @@ class IO(Generic[In, Out]):
         """
         stage = self._stage
         dispatcher = stage.dispatcher
-        quiet = dispatcher.current is stage and stage.innermost_scope() is stage.quiet_scope
-        if quiet and timeout is None:
+        is_safe = dispatcher.current is stage and stage.innermost_scope() is stage.safe_scope
+        if is_safe and timeout is None:
             bell.waiters.append(stage)
             stage.awaiting = stage, bell, inf
             stage.parked = True
@@ -566,7 +553,7 @@ class IO(Generic[In, Out]):
         else:
             await self._check_still_wanted()
             await stage.wait(bell=bell, deadline=transfers.deadline_in(stage, timeout))
-        if not quiet or stage.quiet_scope is None:
+        if not is_safe or stage.safe_scope is None:
             await self._check_still_wanted()
 
     async def _check_still_wanted(self) -> None:

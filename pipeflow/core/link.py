@@ -1,7 +1,8 @@
 """A link joins one output stream to one input stream, and has no buffer.
 
 A record on a link still belongs to its producer, which waits until the consumer has consumed it
-or severed the link. Nothing here blocks: these are the state changes, and `io` does the waiting.
+or severed the link. The link has one share in the record's claim. Nothing here blocks: a stage
+that reacts by callback uses these methods as they are, and `io` adds the waiting.
 """
 
 from collections.abc import Callable
@@ -25,6 +26,7 @@ class End(Protocol):
 
     def note_arrival(self, link: "Link") -> None: ...
     def lose_output(self, link: "Link") -> None: ...
+    def take_back(self, claim: Claim, error: BaseException) -> None: ...
 
 
 @protected
@@ -36,14 +38,17 @@ class Link:
         "cut",
         "ended",
         "given",
+        "left_at",
         "listed",
         "peeked",
         "producer",
         "reader",
         "record",
+        "refusal",
         "severed",
         "stream",
         "taker",
+        "unwanted",
         "watched",
         "withdrawn_at",
         "writer",
@@ -56,6 +61,9 @@ class Link:
         self.given = False  # by `async for`, whose next step consumes it
         self.consumed = 0
         self.withdrawn_at = -1  # `consumed`, when an output last gave up
+        self.left_at = -1  # `consumed`, when a writer last went on without waiting
+        # The consumer could not write what came of the record. That loses it if it is consumed.
+        self.refusal: BaseException | None = None
 
         self.producer: End | None = None
         self.writer: Waiter | None = None
@@ -67,6 +75,7 @@ class Link:
         self.reader: Waiter | None = None
         self.taker: Callable[[Any], object] | None = None  # all that the consumer would do
         self.severed = False  # by the consumer
+        self.unwanted = False  # the consumer will take no more, and is about to sever it
         self.watched = False  # by `any_input`
         self.listed = False  # among the consumer's arrivals
 
@@ -75,46 +84,99 @@ class Link:
         """Whether the producer would write a refused record elsewhere."""
         return self.producer is not None and self.producer.retries
 
-    def announce(self) -> None:
-        """Tell the consumer that there is a record, or an end of file."""
-        if self.reader is not None:
-            self.reader.wake()
-        if self.watched and self.consumer is not None:
-            self.consumer.note_arrival(self)
-            if self.consumer.watcher is not None:
-                self.consumer.watcher.wake()
+    def set_reader(self, reader: Waiter | None) -> None:
+        """Have `reader` woken for each record, and for the end of file."""
+        self.reader = reader
 
-    def announce_now(self) -> None:
-        """`announce`, from a writer that is about to wait. The consumer may run within this."""
+    def set_writer(self, writer: Waiter | None) -> None:
+        """Have `writer` woken whenever a record has been consumed, or the link severed."""
+        if self is not UNCONNECTED:
+            self.writer = writer
+
+    def put(self, record: Any, claim: Claim | None, now: bool = False) -> None:
+        """Write a record on a link that has none, and give the link a share of `claim`.
+
+        With `now`, from a writer that is about to wait, the consumer may run within this call.
+        """
+        if self.taker is not None:
+            self.taker(record)
+            self.consumed += 1
+            if claim is not None:
+                claim.reach_end()
+                claim.finish()
+        elif self.severed:
+            if claim is not None:
+                claim.abandon(Unfinished("the next stage had ended"))
+        else:
+            self.record, self.claim = record, claim
+            if self.watched:
+                self.announce(now)
+            elif self.reader is not None:
+                if now:
+                    self.reader.run_now()
+                else:
+                    self.reader.wake()
+
+    def announce(self, now: bool = False) -> None:
+        """Tell the consumer that there is a record, or an end of file."""
+        watcher = None
         if self.watched and self.consumer is not None:
             self.consumer.note_arrival(self)
-            if self.consumer.watcher is not None:
-                self.consumer.watcher.run_now()
+            watcher = self.consumer.watcher
+        if watcher is not None:
+            watcher.run_now() if now else watcher.wake()
         if self.reader is not None:
-            self.reader.run_now()
+            self.reader.run_now() if now else self.reader.wake()
 
     def consume(self) -> None:
+        """Be done with the record: the link's share is finished, and the writer may go on."""
         self.record = EMPTY
         self.peeked = self.given = False
         self.consumed += 1
         # Before the writer is woken: a pool puts its next record here at once.
         if (claim := self.claim) is not None:
             self.claim = None
+            if self.refusal is not None:
+                self._lose(claim)
             claim._count -= 1
             if not claim._count:
-                claim._finish()
+                claim._close()
         if self.writer is not None:
             self.writer.wake()
         if self.ended:
             self.announce()
 
-    def withdraw(self) -> None:
+    def take(self) -> Claim | None:
+        """`consume`, but the link's share becomes the caller's, to finish or to abandon."""
+        if (claim := self.claim) is not None:
+            self.claim = None
+            if self.refusal is not None:
+                self._lose(claim)
+        self.consume()
+        return claim
+
+    def reject(self, error: BaseException) -> None:
+        """`consume`, but the link's share is abandoned."""
+        if self.claim is not None:
+            self.claim.fail(error)
+        self.consume()
+
+    def _lose(self, claim: Claim) -> None:
+        refusal, self.refusal = self.refusal, None
+        assert refusal is not None
+        claim.fail(refusal)
+
+    def withdraw(self) -> Claim | None:
+        """Take back a record that has not been peeked. The link's share becomes the caller's."""
         self.record = EMPTY
         self.peeked = self.given = False
         self.withdrawn_at = self.consumed
         claim, self.claim = self.claim, None
-        if claim is not None:
-            claim.let_go()
+        return claim
+
+    def start_afresh(self) -> None:
+        """Its next consumer has seen nothing of the record that is here."""
+        self.peeked = False
 
     def end(self, *, cut: bool) -> None:
         """End of file, forwards."""
@@ -127,10 +189,15 @@ class Link:
         """End of file, backwards."""
         self.severed = True
         if self.record is not EMPTY:
+            peeked, refusal = self.peeked, self.refusal
             if self.claim is not None and not self.is_retried:
-                self.claim.fail(Unfinished(f'"{by}" did not take the record'))
-            peeked = self.peeked
-            self.withdraw()
+                error = refusal or Unfinished(f'"{by}" did not take the record')
+                if self.producer is None or self.left_at == self.consumed:
+                    self.claim.fail(error)
+                else:
+                    self.producer.take_back(self.claim, error)
+            if (claim := self.withdraw()) is not None:
+                claim.finish()  # it has failed, or else its writer still answers for it
             self.peeked = peeked
         if self.writer is not None:
             self.writer.wake()

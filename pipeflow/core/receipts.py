@@ -1,12 +1,15 @@
 """Receipts: how a source learns that a record is really finished.
 
-A receipt is a reference count. Each link that carries the record, each stage that has it in hand
-and each hold counts once; at zero the receipt succeeds. A record made from several others carries
-one `Claim` that counts once on each of theirs, so carrying costs the same however many there are.
-A claim also carries the record's context variables, if it has a caller.
+Whatever has a record with a receipt has a *share* in that receipt: a link, a hold, or a stage that
+has consumed it. A share is given up in one of two ways. It is *finished*: the record was passed on
+and consumed, delivered, or dropped on purpose. Or it is *abandoned*, with a reason, and the receipt
+fails. A receipt succeeds only when every share in it has been finished.
+
+A record made from several others carries one `Claim` that has a share in each of theirs, so
+carrying costs the same however many there are. A claim also carries the record's context variables.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from contextvars import Context
 from types import CoroutineType
 from typing import Any, Final
@@ -20,7 +23,7 @@ MIXED: Final = Context()
 
 
 class Claim:
-    """A share in the receipts of one or more records."""
+    """What a record carries. Whoever makes one has its first share."""
 
     __slots__ = ("_count", "_parents", "context", "error", "reached_end")
 
@@ -39,31 +42,28 @@ class Claim:
             ):
                 self.context = parent.context if self.context is None else MIXED
 
-    def retain(self) -> "Claim":
+    @property
+    def has_shares(self) -> bool:
+        return self._count > 0
+
+    def share(self) -> "Claim":
+        """Take one more share."""
         self._count += 1
         return self
 
-    def let_go(self) -> None:
+    def finish(self) -> None:
+        """Give up a share whose work is done."""
         self._count -= 1
         if not self._count:
-            self._finish()
+            self._close()
 
-    share, finish = retain, let_go
-
-    def _finish(self) -> None:
-        """The count has reached zero."""
-        # A worklist, because a feedback loop can make a chain deeper than the stack.
-        done = [self]
-        for claim in done:
-            claim._settle()
-            for parent in claim._parents:
-                parent._count -= 1
-                if not parent._count:
-                    done.append(parent)
-            claim._parents = ()
+    def abandon(self, error: BaseException) -> None:
+        """Give up a share whose work is not done."""
+        self.fail(error)
+        self.finish()
 
     def fail(self, error: BaseException) -> None:
-        """Fail every receipt that this has a share in."""
+        """Fail every receipt that this has a share in, without giving up any share."""
         pending = [self]
         for claim in pending:
             if claim.error is None and claim._count:
@@ -82,7 +82,7 @@ class Claim:
                 pending += claim._parents
 
     def ancestry(self, stop_at: Callable[["Claim"], bool] | None = None) -> list["Claim"]:
-        """This and every receipt that waits for it, once each; but none beyond `stop_at`."""
+        """This and every claim that waits for it, once each; but none beyond `stop_at`."""
         pending, seen = [self], {self}
         for claim in pending:
             for parent in () if stop_at and stop_at(claim) else claim._parents:
@@ -94,8 +94,20 @@ class Claim:
     def receipts(self) -> list["Receipt"]:
         return [claim for claim in self.ancestry() if isinstance(claim, Receipt)]
 
+    def _close(self) -> None:
+        """The last share has been given up."""
+        # A worklist, because a feedback loop can make a chain deeper than the stack.
+        done = [self]
+        for claim in done:
+            claim._settle()
+            for parent in claim._parents:
+                parent._count -= 1
+                if not parent._count:
+                    done.append(parent)
+            claim._parents = ()
+
     def _settle(self) -> None:
-        """Called when the claim fails, and when its count reaches zero."""
+        """Called when the claim fails, and when its last share is given up."""
 
 
 class Receipt(Claim):
@@ -112,7 +124,7 @@ class Receipt(Claim):
 
     def __init__(
         self,
-        on_settled: Callable[["Receipt"], object] | None = None,
+        on_settled: Callable[[Any], object] | None = None,
         tag: Any = None,
         context: Context | None = None,
     ) -> None:
@@ -138,156 +150,61 @@ class Receipt(Claim):
                 except Exception:
                     log.exception("a receipt's on_settled raised an exception")
 
-    _finish = _settle  # it has no parents
+    _close = _settle  # it has no parents
 
 
-class Hold:
-    """Keeps the receipts of a record open after its stage has gone on to others.
+class Marker(Claim):
+    """A stage's own claim, by which it knows what came of a record, and when no more can come.
 
-    It is false, and its methods do nothing, if the record had no receipts.
+    It takes over one share of `inner`, the claim that the record had.
     """
 
-    __slots__ = ("_hand", "claim")
+    __slots__ = ("inner", "owner")
 
-    def __init__(self, hand: "Hand | None", claim: Claim | None) -> None:
-        self._hand = hand
-        self.claim = claim
+    def __init__(self, owner: object, inner: Claim | None) -> None:
+        self._count, self.error, self.reached_end = 1, None, False
+        self.owner, self.inner = owner, inner
+        if inner is None:
+            self._parents, self.context = (), None
+        else:
+            self._parents, self.context = (inner,), inner.context
 
-    def __bool__(self) -> bool:
-        return self.claim is not None
+    def on_gone(self) -> None:
+        """Nothing carries it any more."""
 
-    def release(self, *, delivered: bool = False) -> None:
-        """Let go. With `delivered`, the record has reached its end here."""
-        claim, hand, self.claim = self.claim, self._hand, None
-        if claim is not None and hand is not None:
-            del hand.holds[self]
-            if hand.all_held is not None:
-                hand.drop_summary()
-            if delivered:
-                claim.reach_end()
-            claim._count -= 1
-            if not claim._count:
-                claim._finish()
+    def _settle(self) -> None:
+        if not self._count:
+            self.on_gone()
 
-    def fail(self, error: BaseException) -> None:
-        """Fail this record alone. The stage goes on."""
-        if self.claim is not None:
-            self.claim.fail(error)
-            self.release()
-
-    def receipts(self) -> list[Receipt]:
-        """The receipts that this keeps open."""
-        return [] if self.claim is None else self.claim.receipts()
-
-    def __iter__(self) -> Iterator["Hold"]:
-        return iter((self,))
+    def _close(self) -> None:
+        self.on_gone()
+        for parent in self._parents:
+            parent.finish()
 
 
-NO_HOLD = Hold(None, None)
+def unmarked(claim: Claim, owner: object) -> tuple[list[Any], Claim | None]:
+    """The markers of `owner` in `claim`, and a claim without them that lasts as long as it does."""
+    if isinstance(claim, Marker) and claim.owner is owner:
+        return [claim], claim.inner
+    markers: list[Marker] = []
+    rest: dict[Claim | None, None] = {}
+    for part in claim.ancestry(lambda part: isinstance(part, Marker)):
+        if isinstance(part, Marker) and part.owner is owner:
+            markers.append(part)
+            rest[part.inner] = None
+        elif isinstance(part, Marker | Receipt):
+            rest[part] = None
+    if not markers:
+        return markers, claim
+    parents = tuple(filter(None, rest))
+    if not parents and claim.context is None:
+        return markers, None
+    claim._parents += (without := Claim(parents, claim.context),)
+    return markers, without
 
 
 def join(claims: list[Claim]) -> Claim | None:
     """One new share in all of `claims`."""
     if len(claims) == 1:
-        return claims[0].retain()
+        return claims[0].share()
     return Claim(tuple(claims)) if claims else None
-
-
-def claims_of(holds: Iterable[Hold]) -> list[Claim]:
-    return [hold.claim for hold in holds if hold.claim is not None]
-
-
-class Hand:
-    """The receipts that one stage answers for. A stage that meets none never gets a `Hand`.
-
-    Most stages only ever have `primary`, and `io` moves that one without a call.
-    """
-
-    __slots__ = ("all_held", "holds", "inherited", "kept", "others", "primary", "refused")
-
-    def __init__(self) -> None:
-        self.primary: Claim | None = None  # of the record from input 0
-        # Of the records from other inputs, by stream; and under -1, -2... of those consumed.
-        self.others: dict[int, Claim] = {}
-        self.holds: dict[Hold, None] = {}
-        self.all_held: Claim | None = None  # one share in all of `holds`, for outputs to carry
-        self.inherited: Claim | None = None  # what the caller of a subroutine had in hand
-        self.kept: Callable[[], Iterable[Claim]] = tuple  # those that a pool counts for itself
-        self.refused = False  # the stage's latest output met end of file
-
-    def pick_up(self, stream: int, claim: Claim) -> None:
-        claim._count += 1
-        if stream:
-            self.others[stream] = claim
-        else:
-            self.primary = claim
-
-    def spend(self, stream: int) -> None:
-        """A consumed record stays in hand until the next is asked for: output may yet follow."""
-        if (claim := self._take(stream)) is not None:
-            self.others[min(min(self.others, default=0), 0) - 1] = claim
-
-    def put_down(self, stream: int | None) -> None:
-        """Let go of what was consumed, and of the record from `stream`: None means every one."""
-        if self.others:
-            for number in [n for n in self.others if n < 0 or n == stream or stream is None]:
-                self.others.pop(number).let_go()
-        if not stream and (claim := self.primary) is not None:
-            self.primary = None
-            claim.let_go()
-
-    def _take(self, stream: int) -> Claim | None:
-        if stream:
-            return self.others.pop(stream, None)
-        claim, self.primary = self.primary, None
-        return claim
-
-    def in_hand(self, stream: int | None = None) -> list[Claim]:
-        claim = self.others.get(stream) if stream else self.primary
-        claims = [] if claim is None else [claim]
-        return [*claims, *self.others.values()] if stream is None and self.others else claims
-
-    def hold(self, stream: int | None) -> Hold:
-        if stream or self.others:
-            claim = join(self.in_hand(stream))
-        elif (claim := self.primary) is not None:
-            claim._count += 1
-        return NO_HOLD if claim is None else self.keep(claim)
-
-    def keep(self, claim: Claim) -> Hold:
-        hold = Hold(self, claim)
-        self.holds[hold] = None
-        if self.all_held is not None:
-            self.drop_summary()
-        return hold
-
-    def release(self) -> None:
-        for hold in list(self.holds):
-            hold.release()
-
-    def cargo(self, holds: Iterable[Hold] | None) -> list[Claim]:
-        """What an output carries: `holds`, or else all that is in hand or held."""
-        if holds is not None:
-            claims = claims_of(holds)
-        else:
-            claims = self.in_hand()
-            if self.holds:
-                self.all_held = self.all_held or join(claims_of(self.holds))
-                claims += filter(None, [self.all_held])
-        return claims if self.inherited is None else [*claims, self.inherited]
-
-    def own(self) -> list[Claim]:
-        """All that is in hand or held. What is inherited is the caller's to fail."""
-        return [*self.in_hand(), *claims_of(self.holds), *self.kept()]
-
-    def empty(self) -> None:
-        self.put_down(None)
-        self.release()
-        rest, self.kept, self.inherited = [*self.kept(), self.inherited], tuple, None
-        for claim in filter(None, rest):
-            claim.let_go()
-
-    def drop_summary(self) -> None:
-        summary, self.all_held = self.all_held, None
-        if summary is not None:
-            summary.let_go()

@@ -36,7 +36,7 @@ class Mode:
     fuse: bool = True
     step: bool = True
     hand_off: bool = True
-    patient: bool = True  # watch a stall that is only a guess for a moment, before raising it
+    patient: bool = True  # watch a stall among users' stages for a moment, before raising it
     io: Callable[[Stage], IO[Any, Any]] = IO
     queue: Callable[[], deque[Stage]] = deque
 
@@ -69,6 +69,7 @@ class Run:
         self.root = Subpipeline(self, None, None)
         self.pools: list[Any] = []  # each has a `size` and an `idle` count, for metrics
         self.sized: dict[Stage, Any] = {}  # pools that size themselves: each has a `reason` too
+        self.flushers: dict[Stage, None] = {}  # those that can be told to write what they keep
         self.shared: dict[Hashable, Any] = {}  # state that several of its stages have in common
         self.tallies: dict[Node | str, Tally] = {}  # by row of `counts`
         self.itemized: set[Call] = set()  # in subroutines, yet counted under their own names
@@ -146,8 +147,7 @@ class Run:
                 scope.cancel()
             self.root.stop_sources()
             for stage in self.root.all_stages():
-                if stage.awaiting is not None:
-                    stage.awaiting[0].wake()
+                stage.nudge()
         return self
 
     def cancel(self) -> None:
@@ -259,6 +259,8 @@ class Run:
             stage.streams.cut |= not stage.node.call.declaration.endless
 
     def retire(self, stage: Stage) -> None:
+        if self.flushers:
+            self.flushers.pop(stage, None)
         if stage.pipeline is self.root:
             self._uncounted.append(stage)
         else:

@@ -3,26 +3,33 @@
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
 from contextvars import Context
 from math import inf
+from sys import exception
 from time import perf_counter
-from typing import Any, Protocol
+from typing import Any, Final, Protocol
 
 import anyio
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from ..backend.loop import Host, interruptible, protected
-from ..backend.scopes import GentleScope
-from ..errors import EndOfFile, StageError, Stalled, Unfinished
+from ..backend.scopes import CancelOnceScope
+from ..errors import EndOfFile, StageError, Unfinished
 from ..fusion.fused import Fusion
 from ..graph.declaration import INPUT
 from ..graph.graph import Node
 from .dispatcher import MAX_DEPTH, PARK, PARKED, Dispatcher, is_entered_already
+from .failures import Cancelled, failure_of
 from .lifecycle import TABLE, Action, Event, Life
 from .link import EMPTY, Link
-from .receipts import MIXED, Hand
+from .receipts import MIXED, Claim
+from .shares import Shares
 from .streams import Streams
 from .waiting import Bell, Sleeper, Waiter
 
 Body = Callable[[Any], Awaitable[object]]
+
+# How a stage came to own the share of the record in hand, which says when it is put down.
+BY_READ: Final = 1  # at the next read of input 0
+BY_CONSUME: Final = 2  # at the next read of any input
 
 
 class Group(Protocol):
@@ -50,30 +57,24 @@ class Group(Protocol):
         """End it now, without an end of file. Open receipts fail."""
 
 
-class _Cancelled(BaseException):
-    """Ends a stage that has no task, and so no cancel scope."""
-
-
-def _no_scope() -> bool:
-    return False
-
-
 @protected
 class Stage(Waiter):
     """One stage of a run, or several that were fused. It tells its `pipeline` how it ends."""
 
     __slots__ = (
+        "_base_scope",
         "_usual_scope",
         "at_end",
         "awaiting",
         "batches",
+        "claim",
         "context",
         "coroutine",
         "counted_by",
         "depth",
+        "failure",
         "follows_outputs",
         "fusion",
-        "hand",
         "host",
         "innermost_scope",
         "inputs",
@@ -81,19 +82,28 @@ class Stage(Waiter):
         "lends_context",
         "life",
         "max_depth",
+        "must_flush",
         "name",
         "node",
+        "on_cancel",
         "outputs",
+        "own_scope",
+        "owns_claim",
         "pipeline",
-        "quiet_scope",
+        "safe_scope",
         "scope",
         "send",
         "shared",
+        "shares",
         "streams",
         "task",
+        "writing",
+        "written_before",
     )
     io: Any
     send: Callable[[None], Any]
+    writing: Link  # while a generated loop is parked in `put`
+    written_before: int
 
     def __init__(
         self, dispatcher: Dispatcher, pipeline: Any, node: Node, streams: int, context: Context
@@ -111,15 +121,23 @@ class Stage(Waiter):
         self.coroutine: Coroutine[Any, Any, None] | None = None
         self.task: Any = None
         self.host: Host | None = None
-        self.hand: Hand | None = None
+        # Of the record in hand from input 0. The share is the link's, until that is consumed.
+        self.claim: Claim | None = None
+        self.owns_claim = 0
+        self.shares: Shares | None = None
+        self.failure: BaseException | None = None  # why it was cancelled
+        self.on_cancel: Callable[[], object] | None = None  # called before its receipts fail
+        self.must_flush = False
         self.depth = 0  # of its present step, within other stages' outputs
         self.max_depth = MAX_DEPTH
-        # While `innermost_scope() is quiet_scope`, no cancellation or ending can be due, and `io`
+        # While `innermost_scope() is safe_scope`, no cancellation or ending can be due, and `io`
         # takes its short paths. `alert` spoils the comparison.
-        self.innermost_scope: Callable[[], object] = _no_scope
-        self.quiet_scope: object = False
+        self.innermost_scope: Callable[[], object] = bool
+        self.own_scope: Callable[[], object] = bool  # the same, if only its own coroutine asks
+        self.safe_scope: object = False
         self._usual_scope: object = False
-        self.scope: GentleScope | None = None
+        self._base_scope: object = None
+        self.scope: CancelOnceScope | None = None
         self.awaiting: tuple[Waiter, Bell | None, float] | None = None  # for stall analysis
         self.counted_by: Callable[[], tuple[int, int]] | None = None  # if not by its own streams
         self.at_end = False  # what it takes has reached the end of the flow
@@ -135,35 +153,78 @@ class Stage(Waiter):
         """How many records it has taken, and how many of its own have been."""
         return (self.counted_by or self.streams.counts)()
 
-    def get_hand(self) -> Hand:
-        if self.hand is None:
-            self.hand = Hand()
-        return self.hand
-
-    def record_context(self) -> Context | None:
-        """The context variables of the record in hand, if it has its own."""
-        hand = self.hand
-        if hand is None:
-            return None
-        claim = hand.primary
-        if claim is None and (claim := next(iter(hand.others.values()), None)) is None:
-            return None
-        if claim.context is MIXED:
-            claim.context = self.context.copy()
-        return claim.context
-
     def end_of_file(self, reason: str = "every output has been severed") -> EndOfFile:
+        if self.life.orphaned:
+            self.note_refusal()  # it wants to go on, so what it still has is lost
         end = EndOfFile(reason)
         end.owner = self
         return end
+
+    # Its shares in receipts
+
+    def get_shares(self) -> Shares:
+        if self.shares is None:
+            self.shares = Shares(self.failure)
+        return self.shares
+
+    def pick_up(self, stream: int, link: Link) -> None:
+        """Have the record on `link` in hand, and leave it there."""
+        link.peeked = True
+        if (claim := link.claim) is not None:
+            if stream:
+                self.get_shares().others[stream] = claim.share()
+            else:
+                self.claim = claim
+            if self.at_end:
+                claim.reach_end()
+
+    def give(self, claim: Claim) -> None:
+        """Take over a share, which outputs then carry until it is put down."""
+        self.claim, self.owns_claim = claim, BY_READ
+        if self.failure is not None:
+            claim.fail(self.failure)
+
+    def put_down(self, stream: int | None) -> None:
+        """Finish with what was consumed, and with the record from `stream`: None means all."""
+        if self.shares is not None and self.shares.others:
+            self.shares.put_down(stream)
+        if (claim := self.claim) is not None and (not stream or self.owns_claim == BY_CONSUME):
+            self.claim = None
+            if self.owns_claim:
+                self.owns_claim = 0
+                claim.finish()
+
+    def in_hand(self, stream: int | None = None) -> list[Claim]:
+        others = {} if self.shares is None else self.shares.others
+        claim = others.get(stream) if stream else self.claim
+        claims = [] if claim is None else [claim]
+        return [*claims, *others.values()] if stream is None and others else claims
+
+    def claims(self) -> list[Claim]:
+        """All that is in hand, held or queued. What is inherited is the caller's to fail."""
+        return self.in_hand() + (self.shares.kept() if self.shares else [])
+
+    def note_refusal(self) -> None:
+        if self.claim is not None or self.shares is not None:
+            self.get_shares().was_refused = True
+
+    def record_context(self) -> Context | None:
+        """The context variables of the record in hand, if it has its own."""
+        claim = self.claim
+        if claim is None:
+            if self.shares is None or not self.shares.others:
+                return None
+            claim = next(iter(self.shares.others.values()))
+        if claim.context is MIXED:
+            claim.context = self.context.copy()
+        return claim.context
 
     # Running
 
     def start(self, body: Body, *, needs_task: bool) -> None:
         self.coroutine = self._live(body, needs_task)
         self.send = self.coroutine.send
-        if not self.streams.open_outputs:
-            self.lose_outputs()
+        self.check_outputs()
         self.parked = True
         self.wake()
 
@@ -194,10 +255,10 @@ class Stage(Waiter):
         else:
             self.task = dispatcher.loop.spawn(self._move_in, self.name, self.context)
         await PARK
-        self.scope = GentleScope(dispatcher.loop, self.task).__enter__()
+        self.scope = CancelOnceScope(dispatcher.loop, self.task).__enter__()
         if self.host is not None:
-            self.innermost_scope = self.host.scope_probe()
-            self.trust_scope()
+            self.own_scope, self.innermost_scope = self.host.scope_probes()
+        self.trust_scope()
         if self.life.finishing:
             self.happen(Event.TASK_TAKEN)
 
@@ -220,7 +281,7 @@ class Stage(Waiter):
         """Take a step within the writer's. If that consumes the record, the writer never parks."""
         dispatcher = self.dispatcher
         outer = dispatcher.current
-        if not self.parked or outer.depth >= self.max_depth:
+        if not self.parked or outer.depth >= self.max_depth or exception() is not None:
             return self.wake()
         self.parked = False
         self.depth = outer.depth + 1
@@ -235,7 +296,7 @@ class Stage(Waiter):
         except StopIteration:
             pass
         except BaseException as error:
-            if type(error) is RuntimeError and is_entered_already(error):
+            if is_entered_already(error, self):
                 dispatcher.ready.append(self)
                 self.max_depth = 0  # as it would be the same for every record
             else:
@@ -282,18 +343,16 @@ class Stage(Waiter):
     async def check(self) -> None:
         """Raise the caller's cancellation, if one is due. This yields only in order to."""
         life, loop = self.life, self.dispatcher.loop
-        if life.orphaned and self.hand is not None:
-            self.hand.refused = True  # it wants to go on, so what it still holds is lost
         if not self.is_stepped_here():
             if loop.current_task() is not self.task:
                 self.shared = True
         elif self.task is None:
             if life.cancelled:
-                raise _Cancelled
+                raise Cancelled
             return
         elif self.host is not None:
             if not life.finishing:
-                self.quiet_scope = self._usual_scope
+                self.safe_scope = self._usual_scope
             if cancellation := self.host.pending_cancellation():
                 raise cancellation
         if life.cancelled and self.scope is not None:
@@ -372,16 +431,25 @@ class Stage(Waiter):
 
     def alert(self) -> None:
         """Make the stage look up from whatever it waits for on its `io`."""
-        self.quiet_scope = None
+        self.safe_scope = None
+        self.nudge()
+
+    def nudge(self) -> None:
+        """End its present wait on its `io`, so that it looks again."""
         self.wake()
         if self.awaiting is not None:
             self.awaiting[0].wake()
 
+    def has_entered_scope(self) -> bool:
+        """Whether its task is within a cancel scope that is not ours."""
+        return self.dispatcher.loop.innermost_scope(self.task) is not self._base_scope
+
     def trust_scope(self) -> None:
         """Only we cancel the innermost scope, and we `alert` when we do."""
+        self._base_scope = self.dispatcher.loop.innermost_scope(self.task)
         self._usual_scope = self.innermost_scope()
-        if self.quiet_scope is not None:
-            self.quiet_scope = self._usual_scope
+        if self.safe_scope is not None:
+            self.safe_scope = self._usual_scope
 
     # Ending
 
@@ -404,7 +472,7 @@ class Stage(Waiter):
                     self.host.pending_cancellation()
             case Action.ABORT:
                 assert error is not None
-                self._fail_receipts(error)
+                self._abandon_shares(error)
                 self.streams.take_by(None)
                 if fusion is not None:
                     fusion.stop_sparing()
@@ -414,13 +482,26 @@ class Stage(Waiter):
             scope.cancel()
         return action
 
-    def lose_outputs(self) -> None:
-        if self.follows_outputs:
-            self.happen(Event.OUTPUTS_GONE)
+    def check_outputs(self) -> None:
+        """Orphan it if nothing will take what it writes; and so, at once, those that feed it.
 
-    def lose_primary_output(self) -> None:
-        if self.node.call.declaration.ends_with_output:
-            self.happen(Event.OUTPUTS_GONE)
+        If they learnt it one by one, a selection might meanwhile drop a record as not wanted.
+        """
+        stages = [self]
+        for stage in stages:
+            outputs = stage.outputs
+            if stage.node.call.declaration.ends_with_output:
+                outputs = outputs[:1]
+            elif not stage.follows_outputs:
+                continue
+            for link in outputs:
+                if not (link.severed or link.unwanted):
+                    break
+            else:
+                was_orphaned = stage.life.orphaned
+                stage.happen(Event.OUTPUTS_GONE)
+                if stage.life.orphaned and not was_orphaned:
+                    stages += stage.streams.give_up_inputs()
 
     def finish(self) -> None:
         """Have a fused stage take nothing more in. What it has taken goes on its way."""
@@ -433,15 +514,34 @@ class Stage(Waiter):
     def is_stopped(self) -> bool:
         return self.life in (Life.DRAINING, Life.STOPPED, Life.STOPPED_AGAIN)
 
-    def _fail_receipts(self, error: BaseException) -> None:
-        claims = self.hand.own() if self.hand is not None else []
-        claims += [link.claim for link in self.outputs if link.claim is not None]
+    def _abandon_shares(self, error: BaseException) -> None:
+        """Its receipts fail now, and the shares are given up when it ends."""
+        if self.on_cancel is not None:
+            self.on_cancel()
+        self.failure = error
+        if self.shares is not None:
+            self.shares.failure = error
+        claims = self.claims() + [link.claim for link in self.outputs if link.claim is not None]
         for stream, link in enumerate(self.inputs):
             # A record that it has not seen may yet be taken by another stage.
             if link.claim and not (self.streams.has_borrowed(INPUT, stream) or link.is_retried):
                 claims.append(link.claim)
         for claim in claims:
             claim.fail(error)
+
+    def _close_shares(self) -> None:
+        """Only a stage that has come to its own end, with all written, finishes what it has."""
+        shares, unfinished = self.get_shares(), Unfinished(f'"{self.name}" could not pass it on')
+        if self.failure is not None:
+            for claim in self.claims():
+                claim.fail(self.failure)
+        elif shares.was_refused:
+            for claim in self.in_hand():
+                self.streams.take_back(claim, unfinished)
+            for claim in filter(None, [*shares.kept(), shares.inherited]):
+                claim.fail(unfinished)
+        self.put_down(None)
+        shares.close(self.failure or unfinished)
 
     def end(self, error: BaseException | None) -> None:
         scope, self.scope = self.scope, None
@@ -451,17 +551,14 @@ class Stage(Waiter):
                     error = None
             except BaseException as remainder:
                 error = remainder
-        if error is not None and (failure := self._as_failure(error)) is not None:
+        if error is not None and (failure := failure_of(self, error)) is not None:
             # Before severing: an end of file would let `sort` or a file take this for success.
-            if isinstance(failure, StageError) and self.hand is not None and self.hand.own():
+            if isinstance(failure, StageError) and self.claims():
                 failure.has_receipts = True
             self.pipeline.fail(failure)
             self.streams.count_peeked()
-        if (hand := self.hand) is not None:
-            if hand.refused:
-                for claim in filter(None, [*hand.own(), hand.inherited]):
-                    claim.fail(Unfinished(f'"{self.name}" had nowhere to write the record'))
-            hand.empty()
+        if self.claim is not None or self.shares is not None:
+            self._close_shares()
         if self.life.finishing and self.was_cut:
             self.streams.cut = True
         self.life = Life.ENDED
@@ -480,21 +577,3 @@ class Stage(Waiter):
         if not self.is_stopped or self.node.call.declaration.endless:
             return False
         return self.fusion is None or not self.fusion.exhausted
-
-    def _as_failure(self, error: BaseException) -> BaseException | None:
-        def is_expected(error: BaseException) -> bool:
-            if isinstance(error, EndOfFile):
-                is_own_code = self.fusion is None and not self.node.call.declaration.stateless
-                is_deliberate = error.owner is None and is_own_code
-                return error.owner is self or is_deliberate
-            cancellations = _Cancelled, Unfinished, anyio.get_cancelled_exc_class()
-            return self.life.cancelled and isinstance(error, cancellations)
-
-        rest = error.split(is_expected)[1] if isinstance(error, BaseExceptionGroup) else error
-        while isinstance(rest, BaseExceptionGroup) and len(rest.exceptions) == 1:
-            rest = rest.exceptions[0]
-        if rest is None or is_expected(rest):
-            return None
-        if isinstance(rest, StageError | Stalled | KeyboardInterrupt | SystemExit):
-            return rest
-        return StageError(self.fusion.blame(error) if self.fusion else self.name, rest)

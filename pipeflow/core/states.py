@@ -1,18 +1,15 @@
 """What each stage of a run is doing, and has done."""
 
 import enum
-import reprlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from ..errors import brief
 from ..graph.graph import Node
 from .link import EMPTY
 from .stage import Stage
 from .tallies import Tally
-
-_brief = reprlib.Repr()
-_brief.maxstring = _brief.maxother = 80
 
 
 class State(enum.StrEnum):
@@ -50,9 +47,9 @@ class StageState:
     def __str__(self) -> str:
         text = f'"{self.name}" is {self.state}'
         if self.streams:
-            more = ", ..." * (len(self.streams) > 8)
+            more = ", ..." if len(self.streams) > 8 else ""
             text += f" on stream {', '.join(map(str, self.streams[:8]))}{more}"
-        return f"{text}, holding {_brief.repr(self.record)}" if self.has_record else text
+        return f"{text}, holding {brief(self.record)}" if self.has_record else text
 
 
 class _Numbers(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..graph.declaration import INPUT, OUTPUT
 from .link import EMPTY, UNCONNECTED, Link
+from .receipts import Claim
 from .waiting import Waiter
 
 
@@ -30,7 +31,7 @@ class Streams:
     )
 
     def __init__(self, owner: Any, count: int, *, retries: bool) -> None:
-        """The `owner` has a `name`, and is told when output 0, and the last, are severed."""
+        """The `owner` is their stage, which is told when an output is no longer read."""
         self.owner = owner
         self.retries = retries
         self.inputs = [UNCONNECTED] * count
@@ -49,12 +50,12 @@ class Streams:
         self.watcher: Waiter | None = None
 
     def take_by(self, taker: Callable[[Any], object] | None) -> None:
-        """Let the producer call `taker` with a record that has no receipts, and go straight on."""
+        """Let the producer call `taker` with a record, which has then reached its end."""
         self._taker = taker
         if self.inputs[0] is not UNCONNECTED:
             self.inputs[0].taker = taker
 
-    def listen(self, listener: Waiter, *, to_all: bool = False) -> None:
+    def listen(self, listener: Waiter | None, *, to_all: bool = False) -> None:
         """Wake `listener` for all that happens on input 0, or on any, whatever their links."""
         self._listener = listener
         if to_all:
@@ -92,7 +93,7 @@ class Streams:
         self.links(side)[stream] = link
         self._own(side, link)
         if side == INPUT:
-            link.stream, link.taker = stream, self._taker
+            link.stream, link.taker, link.refusal = stream, self._taker, None
             self._taken -= link.consumed
             self.cut |= link.cut
             if self._arrivals is not None:
@@ -122,7 +123,10 @@ class Streams:
         if side == INPUT:
             self._taken += link.consumed
             self._unwatch(link)
-            link.consumer, link.taker, link.given = None, None, False
+            link.consumer = link.taker = None
+            link.given = link.unwanted = False
+            if not (stream or self.owner.owns_claim):
+                self.owner.claim = None  # it was the link's
             for waiter in link.reader, self.watcher:
                 if waiter is not None:
                     # A listener would act at once, and see an end of file that is about to pass.
@@ -168,10 +172,32 @@ class Streams:
 
     def lose_output(self, link: Link) -> None:
         self.open_outputs -= not self.is_covered(link)
-        if not self.open_outputs:
-            self.owner.lose_outputs()
-        if link is self.outputs[0]:
-            self.owner.lose_primary_output()
+        self.owner.check_outputs()
+
+    def take_back(self, claim: Claim, error: BaseException) -> None:
+        """An output was refused. That loses nothing of a record which is still on its input link.
+
+        If this stage ends without consuming it, the next to have that link may yet deliver it.
+        """
+        shares = self.owner.shares
+        unconsumed = [] if shares and shares.holds else [k for k in self.inputs if k.peeked]
+        claims = [link.claim for link in unconsumed]
+        for part in claim.ancestry(lambda part: type(part) is not Claim or part in claims):
+            if part in claims:
+                unconsumed[claims.index(part)].refusal = error
+            elif type(part) is not Claim:
+                part.fail(error)
+
+    def give_up_inputs(self) -> list[Any]:
+        """The stage will take no more. Returns the stages that write to it, which can now tell."""
+        links = [
+            link
+            for stream, link in enumerate(self.inputs)
+            if link.producer is not None and not self.has_borrowed(INPUT, stream)
+        ]
+        for link in links:
+            link.unwanted = True
+        return [link.producer.owner for link in links if link.producer is not None]
 
     def close(self) -> None:
         self.closed = True
@@ -195,7 +221,7 @@ class Streams:
         self.detach(OUTPUT, target)
         consumer.detach(INPUT, stream)
         link = self.detach(INPUT, source)
-        link.peeked = False
+        link.start_afresh()
         consumer.attach(INPUT, stream, link)
 
     def can_splice(self, source: int, target: int) -> bool:

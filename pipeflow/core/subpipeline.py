@@ -15,10 +15,13 @@ from ..graph.declaration import DISCARD, INPUT, OUTPUT, PASS
 from ..graph.graph import Connector, Describable, Graph, Node, Port, Use
 from ..graph.steps import Fold, Outlet, Primed, Regroup, Select, Step, Work
 from ..log import Logger
+from . import loops
+from .io import IO
 from .lifecycle import Event
 from .link import Link
 from .receipts import join
 from .stage import Body, Stage
+from .transfers import cargo
 from .waiting import Bell
 
 log = Logger("pipeflow")
@@ -49,6 +52,7 @@ class Subpipeline:
         "parent",
         "run",
         "stages",
+        "started_by",
     )
 
     def __init__(self, run: Any, parent: "Subpipeline | None", on_error: OnError | None) -> None:
@@ -63,6 +67,7 @@ class Subpipeline:
         self.stages: dict[Stage, None] = {}
         self.children: dict[Subpipeline, None] = {}
         self.issuer: Node | None = None  # the stage that called or added it
+        self.started_by: object = None  # the process of a pool that it is, if it is one
         self.labels: dict[Hashable, Stage] = {}
         self.ended = Bell(self.all_stages)
         self.error: BaseException | None = None
@@ -170,11 +175,14 @@ class Subpipeline:
         if self.context is not None and not declaration.stepped:
             stage.max_depth = 0  # It could not enter `io.context` within a step that is in it.
         if unit.loop is None:
+            if declaration.flushes:
+                self.run.flushers[stage] = None
             stage.at_end = declaration.discards_output and _leads_nowhere(node)
             return stage, _body(node, work), not declaration.stepped
         members = [nodes[number] for number in unit.nodes]
         given = [operand for number in unit.nodes for operand in operands[number]]
-        stage.fusion = Fusion(unit.loop, members, given, stage)
+        moves = loops.QUICK if self.run.mode.io is IO else loops.THROUGH_IO
+        stage.fusion = Fusion(unit.loop, members, [*moves, *given], stage)
         if unit.instant:
             stage.streams.take_by(work.function)  # type: ignore[union-attr]
         return stage, stage.fusion.body, unit.loop.needs_task
@@ -243,8 +251,7 @@ class Subpipeline:
         if child._stopping and not child._stops_with_parent:
             issuer.stop_source()
         if is_unheard and issuer.counts()[0] == taken:  # or a loop of such calls would never end
-            if issuer.hand is not None:
-                issuer.hand.refused = True
+            issuer.note_refusal()
             raise issuer.end_of_file("every output of the subroutine has been severed")
 
     async def _wait_as(self, caller: Stage) -> None:
@@ -384,10 +391,10 @@ def _reconnect(producer: Stage, output: int, consumer: Stage, input: int, *, run
 
 def _pass_link(issuer: Stage, side: str, stream: int, heir: Stage, to: int, *, lend: bool) -> None:
     issuer.streams.hand_over(side, stream, heir.streams, to, lend=lend)
-    hand = issuer.hand
-    if side == OUTPUT:
-        heir.at_end |= issuer.at_end and heir.node.call.declaration.discards_output
-        if hand is not None and (lend or hand.inherited) and heir.get_hand().inherited is None:
-            heir.get_hand().inherited = join(hand.cargo(None if lend else ()))
-    elif hand is not None:
-        hand.put_down(stream)
+    if side == INPUT:
+        issuer.put_down(stream)
+        return
+    heir.at_end |= issuer.at_end and heir.node.call.declaration.discards_output
+    claims = cargo(issuer, None if lend else ())
+    if claims and heir.get_shares().inherited is None:
+        heir.get_shares().inherited = join(claims)

@@ -1,17 +1,18 @@
 """The general way to take or write a record: right in every case, where `io` has short paths."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import Context
 from math import inf
 from typing import Any
 
 from anyio.lowlevel import checkpoint
 
-from ..errors import EndOfFile, Unfinished
+from ..errors import EndOfFile, Flush, Unfinished
 from .dispatcher import MAX_DEPTH
 from .lifecycle import Action, Event
 from .link import EMPTY, UNCONNECTED, Link
-from .receipts import MIXED, Claim, Hold, Receipt, claims_of, join
+from .receipts import MIXED, Claim, Receipt, join
+from .shares import Hold, claims_of
 from .stage import Stage
 
 
@@ -35,30 +36,50 @@ async def await_record(stage: Stage, stream: int, timeout: float | None) -> Link
     while True:
         await stage.check()
         link = stage.inputs[stream]
+        must_flush, stage.must_flush = stage.must_flush, False
         if stage.life.finishing:
+            if stage.life.orphaned:
+                stage.note_refusal()
             return UNCONNECTED
         if link.record is not EMPTY:
             if link.reader is None:
                 return link
         elif link.ended:
             return UNCONNECTED
+        elif must_flush:
+            raise Flush
         check_deadline(stage, deadline)
         await stage.wait(reading=link, deadline=deadline)
 
 
-def pick_up(stage: Stage, stream: int, claim: Claim) -> None:
-    (stage.hand or stage.get_hand()).pick_up(stream, claim)
-    if stage.at_end:
-        claim.reach_end()
+def consume_and_step_writer(stage: Stage) -> bool:
+    """For the reader of an opened flow. True if its task must now yield, to be cancelled."""
+    link = stage.inputs[0]
+    if stage.claim is not None:
+        stage.put_down(0)
+    writer, link.writer = link.writer, None
+    link.consume()
+    link.writer = writer
+    return stage.dispatcher.dispatch_before_waiting(stage, writer)
+
+
+def peek_if_ready(stage: Stage) -> Any:
+    link = stage.inputs[0]
+    if link.record is EMPTY or stage.life.finishing or link.reader is not None:
+        return EMPTY
+    link.peeked = link.given = True
+    if link.claim is not None:
+        stage.pick_up(0, link)
+    return link.record
 
 
 async def write(
     stage: Stage, record: object, stream: int, holds: Iterable[Hold] | None, receipt: Receipt | None
 ) -> None:
     link = await _await_room(stage, stream, holds, receipt)
-    holds = load(stage, link, holds, receipt)
-    link.record, before = record, link.consumed
-    link.announce()
+    holds = holds if holds is None else tuple(holds)
+    before = link.consumed
+    link.put(record, load(stage, holds, receipt))
     await await_consumption(stage, link, before, stream, receipt)
     for hold in holds or ():
         hold.release()
@@ -66,35 +87,36 @@ async def write(
         await stage.let_loop_run()
 
 
-def load(
-    stage: Stage, link: Link, holds: Iterable[Hold] | None, receipt: Receipt | None
-) -> Iterable[Hold] | None:
-    """Put the receipts of an output on its link. Returns `holds`, fit to be read again."""
-    hand = stage.hand
-    if hand is None and not holds:
-        link.claim = receipt
-        return None
-    if hand is not None:
-        hand.refused = False
-        if type(holds) is Hold and receipt is None and not (hand.inherited or stage.batches):
-            if (claim := holds.claim) is not None:
-                claim._count += 1
-                link.claim = claim
-            return (holds,)
-    holds = holds if holds is None else tuple(holds)
-    claims = _cargo(stage, holds)
-    if receipt is not None and claims:
-        link.claim = Claim((*claims, receipt), receipt.context)
-        receipt.let_go()
-    elif stage.batches and any(claim.context is not None for claim in claims):
-        link.claim = Claim(tuple(claims), MIXED)
+def load(stage: Stage, holds: Sequence[Hold] | None, receipt: Receipt | None) -> Claim | None:
+    """A share in all the receipts that an output is to carry. It includes that of `receipt`."""
+    shares = stage.shares
+    if shares is not None:
+        shares.was_refused = False
+    if holds is not None and len(holds) == 1 and not (shares and shares.inherited):
+        claims = [] if (claim := holds[0].claim) is None else [claim]
     else:
-        link.claim = receipt or join(claims)
-    return holds
+        claims = cargo(stage, holds)
+    if not claims:
+        return receipt
+    if receipt is not None:
+        both = Claim((*claims, receipt), receipt.context)
+        receipt.finish()
+        return both
+    if stage.batches and any(claim.context is not None for claim in claims):
+        return Claim(tuple(claims), MIXED)
+    return claims[0].share() if len(claims) == 1 else join(claims)
 
 
-def _cargo(stage: Stage, holds: Iterable[Hold] | None) -> list[Claim]:
-    return claims_of(holds or ()) if stage.hand is None else stage.hand.cargo(holds)
+def cargo(stage: Stage, holds: Iterable[Hold] | None) -> list[Claim]:
+    """What an output carries: `holds`, or else all that is in hand or held."""
+    shares = stage.shares
+    claims = stage.in_hand() if holds is None else claims_of(holds)
+    if shares is not None:
+        if holds is None and shares.holds and (held := shares.held()) is not None:
+            claims.append(held)
+        if shares.inherited is not None:
+            claims.append(shares.inherited)
+    return claims
 
 
 async def _await_room(
@@ -132,33 +154,39 @@ async def await_consumption(
         while link.consumed == before:
             await stage.check()
             if link.severed:
-                if stage.hand is not None:
-                    stage.hand.refused = True
+                stage.note_refusal()
                 raise stage.end_of_file(f"output {stream} has been severed")
             await stage.wait(writing=link)
     except BaseException:
-        if link.consumed == before and link.record is not EMPTY and not link.peeked:
-            _abandon(receipt, "the output was cancelled")
-            link.withdraw()
+        if link.consumed == before and link.record is not EMPTY:
+            _abandon(None if link.peeked else receipt, "the output was cancelled")
+            give_up_output(link)
         raise
     if stage.life.finishing and stage.happen(Event.OUTPUT_TAKEN) is Action.INTERRUPT_NOW:
         await stage.check()
+
+
+def give_up_output(link: Link) -> None:
+    """The writer waits no longer. It still answers for a record that has not been seen."""
+    if link.peeked:
+        link.left_at = link.consumed
+    elif (claim := link.withdraw()) is not None:
+        claim.finish()
 
 
 def refusal(
     stage: Stage, stream: int, holds: Iterable[Hold] | None, receipt: Receipt | None
 ) -> EndOfFile:
     """Account for a record that cannot be written, and return the exception to raise."""
-    if stage.hand is not None:
-        stage.hand.refused = True
+    stage.note_refusal()
     _abandon(receipt, f'"{stage.name}" had nowhere to write the record')
     link = stage.outputs[stream]
     if link is UNCONNECTED:
         return stage.end_of_file(f"output {stream} is not connected")
     link.withdrawn_at, link.peeked = link.consumed, False
     # The same fate as if the record had been on the link when it was severed.
-    for claim in () if stage.streams.retries else _cargo(stage, holds):
-        claim.fail(Unfinished(f'the stage after "{stage.name}" had ended'))
+    for claim in () if stage.streams.retries else cargo(stage, holds):
+        stage.streams.take_back(claim, Unfinished(f'the stage after "{stage.name}" had ended'))
     return stage.end_of_file(f"output {stream} has been severed")
 
 

@@ -5,6 +5,7 @@ reacts by callback. All are `Waiter`s, so a link or a bell wakes each in the sam
 """
 
 from collections.abc import Callable, Iterable
+from sys import exception
 from time import perf_counter
 from typing import Any
 
@@ -124,5 +125,7 @@ class Bell:
                     dispatcher = waiter.dispatcher
                     dispatcher.idle = False
                 waiter.wake()
-        if dispatcher is not None:
+        if dispatcher is not None and exception() is not None:
+            dispatcher.schedule()
+        elif dispatcher is not None:
             dispatcher.dispatch(dispatcher.loop.current_task() is None)

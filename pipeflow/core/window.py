@@ -1,12 +1,16 @@
 """A source's bounded set of open receipts."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from contextvars import Context
 from typing import Any
 
+from ..arguments import check_count
+from ..graph.steps import check_callback
+from .flushing import FlushRequest, waiting_batches
 from .io import IO
 from .receipts import Receipt
 from .stage import Stage
+from .stalls.analysis import holders_of
 from .waiting import Bell
 
 
@@ -19,6 +23,7 @@ class Window:
         await window.drain()
 
     A wait here is a wait on the stages that hold the receipts, so it can be part of a stall.
+    If they all lie in timed batches, or the run is stopping, the batches go out at once.
     """
 
     def __init__(
@@ -27,13 +32,14 @@ class Window:
         size: int,
         on_settled: Callable[[Receipt], object] | None = None,
     ) -> None:
-        if size < 1:
-            raise ValueError("a window must have room for at least one receipt")
-        self._io = io
+        check_count("the size of a window", size)
+        check_callback(on_settled, "on_settled")
+        self._io, self._run = io, io._stage.pipeline.run
         self._size = size
         self._on_settled = on_settled
         self._open: set[Receipt] = set()
         self._settled = Bell(self._holders, "waiting for receipts")
+        self._flush = FlushRequest(self._run, self._batches_in_the_way)
 
     def __len__(self) -> int:
         return len(self._open)
@@ -59,6 +65,7 @@ class Window:
     async def _wait(self) -> None:
         stage = self._io._stage
         await stage.check()
+        self._flush.look_soon()
         await stage.wait(bell=self._settled)
         await stage.check()
 
@@ -69,9 +76,11 @@ class Window:
         if self._on_settled is not None:
             self._on_settled(receipt)
 
-    def _holders(self) -> Iterator[Stage]:
-        for stage in self._io._stage.pipeline.run.root.all_stages():
-            claims = [link.claim for link in stage.inputs if link.claim is not None]
-            claims += stage.hand.own() if stage.hand is not None else []
-            if any(not self._open.isdisjoint(claim.receipts()) for claim in claims):
-                yield stage
+    def _batches_in_the_way(self) -> list[Stage] | None:
+        if not self._settled.waiters:
+            return None
+        is_running = not self._run.stopping
+        return waiting_batches(self._run, self._open, timed=is_running, whole=is_running)
+
+    def _holders(self) -> Iterable[Stage]:
+        return () if self._batches_in_the_way() else holders_of(self._run, self._open)

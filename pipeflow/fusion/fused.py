@@ -4,7 +4,7 @@ from time import perf_counter
 from types import TracebackType
 from typing import Any, Final, NamedTuple
 
-from ..backend.scopes import GentleScope
+from ..backend.scopes import CancelOnceScope
 from ..errors import EndOfFile, StageError
 from ..graph.graph import Node
 from ..graph.steps import Regroup, Sink
@@ -51,7 +51,7 @@ class Fusion:
         self._operands = operands
         self._stage = stage
         self._coroutine: Any = None
-        self._scope: GentleScope | None = None
+        self._scope: CancelOnceScope | None = None
         self._failed = -1  # the member that raised
         self._final: dict[str, Any] = {}
         self._stride, self._paced_at = 8, 0.0
@@ -73,7 +73,7 @@ class Fusion:
         self._paced_at = now
         if now > slice_end:
             await stage.let_loop_run()
-        if stage.innermost_scope() is not stage.quiet_scope or dispatcher.current is not stage:
+        if stage.innermost_scope() is not stage.safe_scope or dispatcher.current is not stage:
             await stage.check()
         return self._stride
 
@@ -83,14 +83,14 @@ class Fusion:
             member = self._loop.shapes.get(self._author_of(end))
             may_end = member and (member.kind in (Regroup, Sink) or "stepped" in member.flags)
             if end.owner is not None or not may_end:
-                raise StageError(self.blame(end), end)
+                raise StageError(self.blame(end, None)[0].name, end)
 
     def __enter__(self) -> None:
         stage = self._stage
         # Scopes are much of a short run's cost, so the stage's own serves unless others are open.
         self._scope = stage.scope
         if self._loop.opens_blocks:
-            self._scope = GentleScope(stage.dispatcher.loop, stage.task).__enter__()
+            self._scope = CancelOnceScope(stage.dispatcher.loop, stage.task).__enter__()
             stage.trust_scope()
 
     def __exit__(
@@ -108,7 +108,7 @@ class Fusion:
             return scope.__exit__(kind, error, traceback)
         finally:
             if is_borrowed:
-                stage.scope = GentleScope(stage.dispatcher.loop, stage.task).__enter__()
+                stage.scope = CancelOnceScope(stage.dispatcher.loop, stage.task).__enter__()
             stage.trust_scope()
 
     def spare_record(self) -> None:
@@ -159,17 +159,25 @@ class Fusion:
         frame = self._coroutine and self._coroutine.cr_frame
         return self.nodes[self._loop.authors[frame.f_lineno]] if frame else None
 
-    def blame(self, error: BaseException) -> str:
-        """The member whose line raised `error`."""
+    def blame(self, error: BaseException, unknown: object) -> tuple[Node, object]:
+        """The member whose line raised `error`, and the record that it had been given."""
         author = self._failed = self._author_of(error)
-        return self.nodes[max(author, 0)].name
+        entry, variables = self._entry_of(error), self._loop.variables.get(author)
+        is_flushing = entry is not None and entry.tb_frame.f_locals.get("flushing") == author
+        if entry is None or variables is None or is_flushing:
+            return self.nodes[max(author, 0)], unknown
+        return self.nodes[author], entry.tb_frame.f_locals.get(variables.given, unknown)
 
     def _author_of(self, error: BaseException) -> int:
+        entry = self._entry_of(error)
+        return -1 if entry is None else self._loop.authors[entry.tb_lineno]
+
+    def _entry_of(self, error: BaseException) -> TracebackType | None:
         # A StopIteration leaves a coroutine as the cause of a RuntimeError.
         for suspect in error, error.__cause__:
-            traceback = None if suspect is None else suspect.__traceback__
-            while traceback is not None:
-                if traceback.tb_frame.f_code is self._loop.function.__code__:
-                    return self._loop.authors[traceback.tb_lineno]
-                traceback = traceback.tb_next
-        return -1
+            entry = None if suspect is None else suspect.__traceback__
+            while entry is not None:
+                if entry.tb_frame.f_code is self._loop.function.__code__:
+                    return entry
+                entry = entry.tb_next
+        return None

@@ -17,7 +17,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import lru_cache
 from types import AsyncGeneratorType, GeneratorType
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from ..backend.contexts import awaited_in
 from ..errors import EndOfFile
@@ -35,8 +35,11 @@ from ..graph.steps import (
     is_pending,
 )
 
+FILENAME: Final = "<fused stages>"
+_MOVES: Final = "take, put, after_parking, PARK, EMPTY"  # see `core.loops`
+
 # A source or a function may have swallowed it, and it must not pass for success or end of file.
-_NOTICE_CANCELLATION = "if stage.quiet_scope is None: await stage.check()"
+_NOTICE_CANCELLATION = "if stage.safe_scope is None: await stage.check()"
 
 Path = tuple[tuple[str, bool], ...]  # the tests that lead a record to a member
 
@@ -71,6 +74,7 @@ class Variables:
 
     taken: str = "0"
     written: list[str] = field(default_factory=list)
+    given: str = ""  # the record that it takes
     record: str = ""
     path: Path = ()
 
@@ -89,7 +93,9 @@ class Loop(NamedTuple):
 def write_loop(run: Shapes) -> Loop:
     writer = _Writer(run)
     operands = "".join(f", c{s.number}_{name}" for s in _all(run) for name in s.operands)
-    text = "\n".join([f"async def fused(io, stage, fusion, final{operands}):", *writer.lines])
+    text = "\n".join(
+        [f"async def fused(io, stage, fusion, final, {_MOVES}{operands}):", *writer.lines]
+    )
     names: dict[str, Any] = {
         "EndOfFile": EndOfFile,
         "NOTHING": NOTHING,
@@ -98,7 +104,7 @@ def write_loop(run: Shapes) -> Loop:
         "Generator": GeneratorType,
         "AsyncGenerator": AsyncGeneratorType,
     }
-    exec(compile(text, "<fused stages>", "exec"), names)
+    exec(compile(text, FILENAME, "exec"), names)
     authors, shapes = [0, 0, *writer.authors], {shape.number: shape for shape in _all(run)}
     calls_users = any(map(_is_users, shapes.values()))
     return Loop(
@@ -144,7 +150,7 @@ class _Writer:
 
     def _write(self) -> None:
         self._line("")  # for the counters, which are not known yet
-        self._line("fuel = 8; output = io.output")
+        self._line("fuel = 8")
         with self._block("try"), ExitStack() as blocks:
             for member in reversed(self._run):  # so that each is open before its producer
                 self._author, name = member.number, f"c{member.number}_"
@@ -153,7 +159,8 @@ class _Writer:
                 elif member.kind is ExpandInParts:
                     blocks.enter_context(self._block(f"async with {name}open(io) as {name}items"))
                 elif member.kind in (Map, Select, Expand) and "open" in member.operands:
-                    given = f"{name}function" + f", {name}recover" * ("recovers" in member.flags)
+                    recover = f", {name}recover" if "recovers" in member.flags else ""
+                    given = f"{name}function{recover}"
                     blocks.enter_context(self._block(f"async with {name}open(io) as ({given})"))
             self.opens_blocks = self._depth > 2
             self._work()
@@ -171,13 +178,8 @@ class _Writer:
             if self._run[0].kind is Source:
                 self._pull(self._run[0].flags)
             else:
-                with self._block("async for r in io"):
-                    if self._has_contexts:
-                        self._line("claim = stage.hand and stage.hand.primary")
-                        self._line("context = claim and claim.context")
-                        # An empty one may stand for the contexts of several callers.
-                        self._line("if context is not None and not context:")
-                        self._line(" context = stage.record_context()")
+                with self._block("while True"):
+                    self._take()
                     self._chain(self._run, "r", self._count("n"), self._deliver)
                     self._settle()
                     if any(member.kind in (Expand, ExpandInParts) for member in self._run):
@@ -195,10 +197,21 @@ class _Writer:
                     self._loop(number, f"c{number}_finish({total})", self._run[position:])
                 self._line("except EndOfFile as end: fusion.check_end(end)")
 
+    def _take(self) -> None:
+        self._line("r = take(stage)")
+        self._line("if r is PARK: await PARK; continue")
+        with self._block("if r is EMPTY"):
+            self._line("try: r = await anext(io)")
+            self._line("except StopAsyncIteration: break")
+        if self._has_contexts:
+            self._line("context = stage.claim and stage.claim.context")
+            # An empty one may stand for the contexts of several callers.
+            self._line("if context is not None and not context: context = stage.record_context()")
+
     def _pull(self, flags: tuple[str, ...]) -> None:
         asynchronous = "asynchronous" in flags
         self.needs_task = interruptible = asynchronous and "stepped" not in flags
-        self._line(f"source = {'a' * asynchronous}iter(c0_open(io))")
+        self._line(f"source = {'aiter' if asynchronous else 'iter'}(c0_open(io))")
         # A generator is closed within our scope, as it may have opened scopes of its own.
         with self._block("with fusion") if interruptible else nullcontext():
             with self._block("try"), self._block("if not stage.life.finishing"):
@@ -211,9 +224,11 @@ class _Writer:
 
     def _pull_loop(self, flags: tuple[str, ...], *, interruptible: bool) -> None:
         blocks, asynchronous = "blocks" in flags, "asynchronous" in flags
-        if asynchronous:
+        waits = asynchronous and "drains" not in flags  # in a way that a stop is to end
+        if waits:
             self._line("fusion.pulling = True")
-        with self._block(f"{'async ' * asynchronous}for {'block' if blocks else 'r0'} in source"):
+        keyword = "async for" if asynchronous else "for"
+        with self._block(f"{keyword} {'block' if blocks else 'r0'} in source"):
             if asynchronous:
                 self._line("fusion.pulling = False")
             if interruptible:
@@ -224,8 +239,8 @@ class _Writer:
                 self._each(0, self._run[1:])
             if asynchronous or blocks:
                 self._settle()
-            self._line("if stage.life.finishing: break")
-            if asynchronous:
+            self._line(f"if stage.life.{'orphaned' if 'drains' in flags else 'finishing'}: break")
+            if waits:
                 self._line("fusion.pulling = True")
         self._line("else: fusion.exhausted = not stage.life.finishing")
 
@@ -249,7 +264,7 @@ class _Writer:
         for position, member in enumerate(members, 1):
             self._author = number = member.number
             variables = self.variables[number]
-            variables.taken, variables.path = count, self._path
+            variables.taken, variables.path, variables.given = count, self._path, record
             if member.kind is Map:
                 self._evaluate(f"r{number}", member, record)
                 if "recovers" in member.flags:
@@ -272,8 +287,8 @@ class _Writer:
             else:
                 self._line(_apply(member, record))
                 if self._run[0].kind is not Source:
-                    hold = "; io.hold()" * ("holds" in member.flags)
-                    self._line(f"if stage.hand is not None: io.delivered(){hold}")
+                    hold = "; io.hold()" if "holds" in member.flags else ""
+                    self._line(f"if stage.claim is not None: io.delivered(){hold}")
             return
         then(record)
 
@@ -303,12 +318,10 @@ class _Writer:
         if member.branches is None:
             with self._block(f"if {test}"):
                 if "gives_receipts" in member.flags:
-                    self._line(f"(stage.hand or stage.get_hand()).primary = {test}")
+                    self._line(f"stage.give({test})")
                 self._chain(rest, *self._writes(number, record), then)
                 if "gives_receipts" in member.flags:
-                    self._line("claim = stage.hand.primary; stage.hand.primary = None")
-                    self._line("claim._count -= 1")
-                    self._line("if not claim._count: claim._finish()")
+                    self._line("stage.put_down(0)")
             return
         arrive = then
         if merge is not None:
@@ -330,7 +343,9 @@ class _Writer:
                 self._chain(rest, record, count, then)
 
     def _deliver(self, record: str) -> None:
-        self._line(f"await output({record})")
+        with self._block(f"if (wait := put(stage, {record})) is not None"):
+            self._line("await wait")
+            self._line("if wait is PARK and (wait := after_parking(stage)) is not None: await wait")
 
     def _settle(self) -> None:
         if self._sink is not None and "settle" in self._sink.operands:

@@ -37,7 +37,7 @@ _KINDS: Final[dict[type, tuple[tuple[str, ...], tuple[str, ...]]]] = {
     ExpandInParts: (("open",), ()),
     Fold: (("total", "finish"), ()),
     Regroup: (("finish",), ("ends",)),
-    Source: (("open",), ("asynchronous", "stepped", "blocks")),
+    Source: (("open",), ("asynchronous", "stepped", "blocks", "drains")),
     Sink: (("settle", "around"), ("holds", "instant")),
 }
 

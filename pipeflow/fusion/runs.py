@@ -89,7 +89,7 @@ def _run_from(node: Node, free: Works, works: Works) -> list[Member]:
             break
         has_receipts |= isinstance(work, Select) and work.gives_receipts
         if isinstance(work, Select) and not _is_straight(node):
-            if _fork(member, free, seen, 0) is None or member.merge is None:
+            if work.open or _fork(member, free, seen, 0) is None or member.merge is None:
                 break
         elif isinstance(work, Primed):
             is_only = not any(isinstance(earlier.work, Primed) for earlier in run)

@@ -66,13 +66,14 @@ class Declaration:
     length: Callable[..., int | None] | None = None  # from its arguments: a source's, if known
     collects: bool = False  # what it takes is lost unless the run succeeds
     batches: bool = False  # what it writes belongs to no one caller, and has no caller's context
+    flushes: bool = False  # it writes what it keeps when its wait for input raises `Flush`
     endless: bool = False  # a source with no end of its own, so a stop does not cut it short
     ends: Callable[..., bool] | None = None  # from its arguments: whether it has an end this time
     # A stage that is always joined on behind it, so that each half can fuse with its neighbours.
     second_half: "Call | None" = None
     hidden: bool = False  # the engine's own: `counts` leaves it out
-    # Its arguments for a service, from a function that guards a flow, `on_error`, and its own.
-    guarded: Callable[..., tuple[Any, ...]] | None = None
+    # The stage as a service runs it: from its call, a function that guards a flow, and `on_error`.
+    guarded: Callable[..., "Call"] | None = None
 
     @cached_property
     def name(self) -> str:

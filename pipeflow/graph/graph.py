@@ -157,7 +157,10 @@ class Graph:
         if tail is not None and isinstance(self.exit, Port):
             self._join(self.exit, self._new(tail))
         for node in self.nodes:
-            if not any(node.outputs) and node.call.declaration.discards_output:
+            kind = node.call.declaration
+            if kind.discards_output and not any(
+                node.outputs[: 1 if kind.ends_with_output else None]
+            ):
                 self._join(Port(node, 0), self._new(DISCARD))
             self._check_streams(node)
             if node.call.declaration.acknowledges and node.call.is_endless:

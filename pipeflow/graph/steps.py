@@ -5,7 +5,7 @@ may keep state. Neighbouring steps are fused into one loop: see `fusion`.
 """
 
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import KW_ONLY, dataclass, field
 from functools import lru_cache
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, isasyncgenfunction, iscoroutinefunction
@@ -72,6 +72,13 @@ def require_plain(function: object, role: str) -> None:
         raise TypeError(f"{role} must be a plain function, not async")
 
 
+def check_callback(function: object, role: str) -> None:
+    """Refuse anything but a plain function, or None."""
+    if function is not None and not callable(function):
+        raise TypeError(f"{role} must be a function, not {function!r}")
+    require_plain(function, role)
+
+
 class Step(Generic[In, Out]):
     """What a stage does with each record."""
 
@@ -100,24 +107,32 @@ class Select(Step[In, In]):
     function: Callable[[In], object]
     awaits: bool = False
     _: KW_ONLY
-    # As for `Map`, but only where output 1 is not connected.
+    # As for `Map`.
     open: Callable[[IO], AbstractAsyncContextManager[Any]] | None = None
     recovers: bool = False
     # `function` returns a receipt for each record that it passes, as it would give `io.output`.
     gives_receipts: bool = False
 
     async def route(self, io: IO) -> None:
-        test = self.function
         wired = io.connected(0), io.connected(1)
-        async for record in io:
-            passed = await io.call(test, record) if self.awaits else test(record)
-            stream = 0 if passed else 1
-            if wired[stream]:
+        opened: Any = nullcontext(self.function) if self.open is None else self.open(io)
+        async with opened as given:
+            test, recover = given if self.recovers else (given, None)
+            async for record in io:
                 try:
-                    await io.output(record, stream)
-                except EndOfFile:
-                    if not io.connected(1 - stream):
+                    passed = await io.call(test, record) if self.awaits else test(record)
+                except Exception as error:
+                    if recover is None:
                         raise
+                    passed, failure = NOTHING, error
+                if passed is NOTHING and (passed := await recover(record, failure)) is NOTHING:
+                    continue
+                if wired[stream := 0 if passed else 1]:
+                    try:
+                        await io.output(record, stream)
+                    except EndOfFile:
+                        if not io.connected(1 - stream):
+                            raise
 
 
 @dataclass
@@ -216,7 +231,7 @@ class Source(Step[Any, Out]):
 
     `asynchronous`: it is an async iterable. It gets a task, and is cancelled if the run stops while
     it waits; unless it is `stepped`, and waits only in `io.wait`. `blocks`: each item is a
-    sequence of records.
+    sequence of records. `drains`: a stop does not end it; it sees `io.input_cut`, and ends itself.
     """
 
     open: Callable[[IO], Iterable[Any] | AsyncIterable[Any]]
@@ -224,6 +239,7 @@ class Source(Step[Any, Out]):
     asynchronous: bool = False
     stepped: bool = False
     blocks: bool = False
+    drains: bool = False
 
 
 @dataclass

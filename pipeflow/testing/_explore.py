@@ -14,7 +14,8 @@ from anyio.lowlevel import cancel_shielded_checkpoint
 from ..compose.enclosing import calls_in
 from ..core.dispatcher import PARK
 from ..core.io import IO
-from ..core.receipts import Hold, Receipt
+from ..core.receipts import Receipt
+from ..core.shares import Hold
 from ..core.stage import Stage
 from ..errors import StageError, Stalled
 from ..extend import Mode, as_flow

@@ -102,13 +102,9 @@ async def test_a_hold_can_fail_one_record_while_the_stage_goes_on(plain):
 
 
 async def test_a_full_window_is_a_wait_on_its_holders(plain):
-    async def hoards(io):
-        async for _ in io:
-            io.hold()
-
     settled = {}
     with pytest.raises(pf.Stalled, match="waiting for receipts"):
-        await (with_receipts(range(2000), settled) | once(hoards)).run(plain=plain)
+        await (with_receipts(range(2000), settled) | pf.batch(1001)).run(plain=plain)
     assert len(settled) == 1000 and all(type(fate) is pf.Stalled for fate in settled.values())
 
 

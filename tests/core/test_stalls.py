@@ -1,11 +1,12 @@
 import asyncio
 import contextlib
+import gc
 import threading
 
 import anyio
 import pytest
 from structlog.testing import capture_logs
-from support.engine import no_task_left, null, once
+from support.engine import no_task_left, null, once, until, warnings_of
 
 import pipeflow as pf
 
@@ -187,7 +188,7 @@ async def test_a_timeout_in_a_users_generator_is_no_stall(plain, quick_checks, h
             except StopAsyncIteration:
                 return
 
-    flow = one_at_a_time(2) | pf.transform(flush_when_quiet, keeps=True)
+    flow = one_at_a_time(2) | pf.transform(flush_when_quiet, keeps="until_yield")
     assert await flow.collect(plain=plain) == [[0], [1]]
 
 
@@ -222,42 +223,78 @@ async def test_a_hold_that_something_else_will_release_is_no_stall(plain, quick_
     server.cancel()
 
 
-async def test_holds_that_only_the_waiting_stage_has_are_a_stall(plain, quick_checks):
+async def test_a_wait_for_holds_gets_the_report_of_a_stall_as_a_warning(plain, quick_checks):
     async def keeps_two(io):
-        kept = {}
-        async for record in io:
-            kept[record] = [io.hold()]
+        async for _ in io:
+            io.hold()
 
-    with pytest.raises(pf.Stalled, match="waiting for receipts"):
-        await (one_at_a_time(2) | once(keeps_two)).run(plain=plain)
+    [warning] = await warnings_of(one_at_a_time(2) | once(keeps_two), plain)
+    assert warning["event"] == "the pipeline may have stalled"
+    assert '"one_at_a_time" is waiting for receipts' in warning["report"]
+    assert "The cycle:" in warning["report"]
 
 
-@pytest.mark.parametrize("is_known", [False, True])
-async def test_a_wait_in_a_scope_is_a_stall_unless_another_task_can_cancel_it(
-    plain, quick_checks, is_known
-):
-    cancels = []
+async def test_a_wait_in_a_cancel_scope_is_only_a_warning(plain, quick_checks):
+    async def scoped(io):
+        with anyio.CancelScope():
+            await io.peek()
 
-    async def source(io):
-        window = pf.Window(io, 1)
-        await io.output("a", receipt=await window.receipt())
-        await window.drain()
+    ring = pf.label("faninany")
+    [warning] = await warnings_of(pf.pipe(ring | once(scoped) | ring), plain)
+    assert '"scoped" is waiting for input' in warning["report"]
 
-    async def keeps(io):
-        with anyio.CancelScope() as scope, anyio.CancelScope():
-            if is_known:
-                cancels.append(scope.cancel)
-            async for _ in io:
+
+async def test_a_cycle_of_links_is_raised_whatever_its_stages_hold(plain, quick_checks):
+    async def holding(io):
+        async with contextlib.AsyncExitStack():
+            async for record in io:
                 io.hold()
+                await io.output(record)
 
-    async def cancel_later():
-        await anyio.sleep(0.1)
-        while not cancels:
-            await anyio.sleep(0.01)
-        cancels[0]()
+    ring = pf.label("faninany")
+    flow = pf.pipe(once(one_record) | ring | once(holding) | null() | ring)
+    with pytest.raises(pf.Stalled):
+        await flow.run(plain=plain)
 
-    async with anyio.create_task_group() as tasks:
-        tasks.start_soon(cancel_later)
-        with contextlib.nullcontext() if is_known else pytest.raises(pf.Stalled):
-            await (once(source) | once(keeps)).run(plain=plain)
-        tasks.cancel_scope.cancel()
+
+async def one_record(io):
+    await io.output("a", receipt=pf.Receipt())
+
+
+@pytest.mark.backends("asyncio", "uvloop")
+@pytest.mark.parametrize("how", ["task", "timer", "thread"])
+async def test_a_stage_is_not_stalled_while_what_it_started_may_act(plain, quick_checks, how):
+    loop, heard = asyncio.get_running_loop(), []
+
+    async def speaks_later(io):
+        async def speak():
+            await asyncio.sleep(0.05)
+            io.offer("hello")
+
+        if how == "task":
+            started = [asyncio.create_task(speak())]
+        elif how == "timer":
+            started = loop.call_later(0.05, io.offer, "hello")
+        else:
+            started = threading.Timer(0.05, loop.call_soon_threadsafe, [io.offer, "hello"])
+            started.start()
+        heard.append(await io.read())
+
+    ring = pf.label("faninany")
+    await pf.pipe(ring | once(speaks_later) | ring).run(plain=plain)
+    assert heard == ["hello"]
+
+
+async def test_looking_for_a_stall_never_searches_the_heap(plain, quick_checks, monkeypatch):
+    async def sink(io):
+        async for _ in io:
+            holds.append(io.hold())
+
+    holds = []
+    for search in "get_referrers", "get_objects":
+        monkeypatch.setattr(gc, search, lambda *_: pytest.fail("it searched the heap"))
+    with capture_logs() as logs:
+        async with (one_at_a_time(1) | once(sink)).start(plain=plain) as run:
+            await until(lambda: logs)
+            holds[0].release()
+            await run

@@ -66,7 +66,7 @@ async def test_a_transform_keeps_its_state_and_does_not_delay():
 
 
 async def test_a_transform_that_keeps_records_answers_all_their_callers():
-    async with pf.transform(pairs, keeps=True).service() as service:
+    async with pf.transform(pairs, keeps="until_yield").service() as service:
         assert await call_each(service, "abcd") == [("a", "b")] * 2 + [("c", "d")] * 2
 
 

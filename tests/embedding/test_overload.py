@@ -118,18 +118,15 @@ def test_at_ten_times_its_capacity_a_service_still_answers_most_of_that(name, ca
     assert len(times[caller]["answered"]) >= 0.8 * CAPACITY * SECONDS
 
 
-@pytest.mark.parametrize(
-    ("loop", "caller"),
-    [
-        *[
-            ("asyncio", each)
-            for each in (states_timeout, in_scope, in_asyncio_timeout, in_wait_for)
-        ],
-        *[("trio", each) for each in (states_timeout, in_scope)],
-    ],
-)
-def test_a_caller_whose_deadline_can_be_seen_is_refused_early(loop, caller):
-    times = under_load(loop, FLOWS["stage"](), lambda _: caller)[caller]
+@pytest.mark.parametrize("caller", [in_asyncio_timeout, in_wait_for])
+def test_callers_within_asyncios_timeouts_are_served_as_well(caller):
+    times = under_load("asyncio", FLOWS["stage"](), lambda _: caller)
+    assert len(times[caller]["answered"]) >= 0.8 * CAPACITY * SECONDS
+
+
+@both_loops
+def test_a_caller_that_states_its_timeout_is_refused_early(loop):
+    times = under_load(loop, FLOWS["stage"](), lambda _: states_timeout)[states_timeout]
     assert len(times["answered"]) >= 0.9 * CAPACITY * SECONDS
     assert sum(seconds < 0.005 for seconds in times["refused"]) >= 7 * CAPACITY * SECONDS
 

@@ -3,13 +3,14 @@
 import gc
 import itertools
 import random
+import re
 import weakref
 from contextvars import ContextVar
 
 import anyio
 import pytest
 from support.embedding import call_each, outcome
-from support.engine import no_task_left, with_receipts
+from support.engine import no_task_left, warnings_of, with_receipts
 
 import pipeflow as pf
 from pipeflow.observe import check, draw
@@ -287,14 +288,14 @@ async def test_a_stage_that_keeps_a_record_without_saying_so_loses_no_children_s
 
 
 @both_modes
-async def test_a_users_stage_that_waits_for_more_than_will_come_is_reported(plain):
+async def test_a_users_stage_that_waits_for_more_than_will_come_is_reported(plain, quick_checks):
     @pf.stage
     async def pairs(io):
         async for _ in io:
             io.hold()
 
-    with pytest.raises(pf.Stalled, match=r'(?s)"pairs".*Cure: .*Delay\.SOME'):
-        await (pf.source([1]) | pf.recurse(pairs(), halves)).run(plain=plain)
+    [warning] = await warnings_of(pf.source([1]) | pf.recurse(pairs(), halves), plain)
+    assert re.search(r'(?s)"pairs".*Cure: .*Delay\.SOME', warning["report"])
 
 
 def test_it_is_drawn_as_a_loop_and_passes_the_check():

@@ -24,6 +24,7 @@ class Block:
     shares_fate: bool = False  # one record's error may fail another
     needs_more: bool = False  # input, or an end of file, to finish a record; or it mixes callers
     lock_step: bool = False  # one record out for each one in, and no delay
+    is_positional: bool = False  # so that a checkpoint refuses it
 
     def __or__(self, other):
         return Block(
@@ -34,6 +35,7 @@ class Block:
             self.shares_fate or other.shares_fate,
             self.needs_more or other.needs_more,
             self.lock_step and other.lock_step,
+            self.is_positional or other.is_positional,
         )
 
 
@@ -86,6 +88,7 @@ def with_resource(t):
         try:
             yield
         finally:
+            await anyio.lowlevel.checkpoint()
             t.resources -= 1
 
     return pf.map(lambda _, record: slowly(t)(record), resource=resource)
@@ -208,14 +211,15 @@ BLOCKS = [
     Block("stage", stage, marked, lock_step=True),
     Block("reads first", reads_first, marked),
     Block("holds", one_behind, marked, **KEEPS),
-    Block("transform", by_parity, marked, **UNORDERED, **KEEPS),
+    Block("transform", by_parity, marked, is_positional=True, **UNORDERED, **KEEPS),
     Block("elastic", lambda t: pf.pipe("elastic"), same),
     Block("fanout", lambda t: two_ways(t, "fanout"), lambda r: marked(r) * 2),
     Block("deal", lambda t: two_ways(t, "deal"), marked),
     Block("pool", lambda t: pf.pool(slow_map(t), 3, window=2), marked),
     Block("unordered pool", lambda t: pf.pool(slow_map(t), 2, False), marked, **UNORDERED),
     Block("keyed pool", lambda t: pf.pool(slow_map(t), 3, key=parity), marked),
-    Block("restarting pool", lambda t: pf.pool("fanout | take 2", 1), same),
+    Block("pool per key", lambda t: pf.pool(slow_map(t), 3, key=bool, per_key=2), marked),
+    Block("restarting pool", lambda t: pf.pool("fanout | take 2", 1), same, is_positional=True),
     Block("batch", lambda t: pf.batch(2) | pf.flat_map(list), same, **KEEPS),
     Block("timed batch", lambda t: pf.batch(3, 0) | pf.flat_map(list), same, **KEEPS),
     Block(

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import anyio
 import sniffio
 import trio
+from structlog.testing import capture_logs
 
 import pipeflow as pf
 
@@ -83,3 +84,12 @@ def no_task_left():
     before = _tasks()
     yield
     assert _tasks() <= before
+
+
+async def warnings_of(flow, plain):
+    """Run until something is logged."""
+    with capture_logs() as logs:
+        async with flow.start(plain=plain) as run:
+            await until(lambda: logs)
+            run.cancel()
+    return logs

@@ -8,7 +8,7 @@ a record whose results all arrived; nothing hangs; and no task or resource is le
 import itertools
 import tempfile
 from collections import Counter
-from contextlib import suppress
+from contextlib import nullcontext
 from pathlib import Path
 
 import anyio
@@ -148,7 +148,8 @@ async def run_flow(t, source, in_order=True):
                 t.actions = {"cancel": run.cancel, "scope": scope.cancel, "stop": run.stop}
                 await run
     except pf.StageError as error:
-        assert type(error.__cause__) is Injected, error
+        was_cancelled = t.has("cancel") or t.has("scope")  # before the next attempt
+        assert type(error.__cause__) in [Injected, *[ConnectionError] * was_cancelled], error
     else:
         assert t.failed_on is None, "the error was lost"
     if not t.is_interrupted:
@@ -185,7 +186,7 @@ async def run_service(t, ask):
 
     async def caller(service, record):
         results = []
-        with leaving if record == RECORDS[1] else suppress():
+        with leaving if record == RECORDS[1] else nullcontext():
             try:
                 await ask(service, record, results)
             except (pf.StageError, pf.Unfinished, pf.ServiceClosed) as error:
@@ -226,6 +227,8 @@ DRIVERS = {
 
 
 def fits(block, driver):
+    if driver is checkpointed:
+        return not block.is_positional
     return not (block.needs_more and DRIVERS[driver] is IN_SERVICES)
 
 

@@ -1,24 +1,19 @@
 """The work of `map_batch`: filling batches, calling on them, and finding the records that fail."""
 
-from collections import Counter, deque
+from collections import deque
 from contextvars import copy_context
-from itertools import chain, repeat
+from itertools import repeat
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any
 
-from ...core.receipts import NO_HOLD, Claim, Hold
+from ...core.gathering import Gathered
+from ...core.shares import Hold
 from ...errors import StageError
 from ...graph.steps import NOTHING
 from .calling import Caller, GaveUp, Submitted
 from .executors import Outcome
-from .gathering import gather
 from .placement import in_pool
 from .retrying import Attempts
-
-
-class _Batch(NamedTuple):
-    records: list[Any]
-    claims: list[Claim | None]  # a share in each record's receipts, until it becomes a `Hold`
 
 
 class BatchCalls:
@@ -26,16 +21,13 @@ class BatchCalls:
         self._caller, self._io = caller, caller.io
         self._size, self._bisect = size, bisect
         self._within = within
-        self._under_way: deque[tuple[_Batch, Submitted]] = deque()
-        self._hand = caller.stage.get_hand()
-        self._claims: deque[list[Claim | None]] = deque()  # of each unfinished batch
+        self._under_way: deque[tuple[Gathered, Submitted]] = deque()
         self._at_once = caller.settings.parallel or 1
         if caller.executor is not None and not in_pool(self._io):
             self._at_once = caller.executor.parallel
 
     async def run(self) -> None:
         caller, under_way = self._caller, self._under_way
-        self._hand.kept = lambda: filter(None, chain.from_iterable(self._claims))
         try:
             while (batch := await self._fill()).records:
                 if caller.is_held_back:
@@ -52,18 +44,17 @@ class BatchCalls:
             for _, submitted in under_way:
                 submitted.submission.withdraw()
 
-    async def _fill(self) -> _Batch:
+    async def _fill(self) -> Gathered:
         """The next batch, which is empty at end of file. Results do not wait for it."""
         io, under_way, deadline = self._io, self._under_way, inf
-        records, claims = batch = _Batch([], [])
-        self._claims.append(claims)
+        records = (batch := Gathered(io)).records
         while len(records) < self._size:
             if under_way and under_way[0][1].submission.done:
                 await self._finish_oldest()
                 continue
             is_first, bell = not records, self._caller.bell if under_way else None
             size = 1 if is_first and self._within != inf else self._size
-            if not await gather(io, records, claims, size, deadline, bell):
+            if not await batch.fill(size, deadline, bell):
                 break
             if is_first and records:
                 deadline = io.now() + self._within
@@ -73,7 +64,7 @@ class BatchCalls:
         batch, submitted = self._under_way.popleft()
         await self._finish(batch, await self._caller.outcome(submitted))
 
-    async def _finish(self, batch: _Batch, outcome: Outcome) -> None:
+    async def _finish(self, batch: Gathered, outcome: Outcome) -> None:
         """Batches finish in the order in which they were filled."""
         at_end, (results, raised) = self._io.at_end, outcome
         if raised is None and results is None:
@@ -82,32 +73,14 @@ class BatchCalls:
             results = self._checked(results, len(batch.records))
             if not any(map(isinstance, results, repeat(Exception))):
                 self._caller.note_success()
-                await self._write_all(results.copy(), batch.claims)
+                await batch.write_each(results.copy())
                 return
-        self._claims.popleft()
-        is_sink = at_end and outcome[0] is None and outcome[1] is None
-        for claim, shares in Counter(batch.claims).items() if at_end else ():
-            if claim is not None:
-                claim.reach_end()
-                if is_sink:
-                    claim._count -= shares - 1
-                    claim.let_go()
-        if not is_sink:
-            keep = self._hand.keep
-            holds = [NO_HOLD if claim is None else keep(claim) for claim in batch.claims]
-            await self._settle(batch.records, holds, outcome)
-
-    async def _write_all(self, results: list[Any], claims: list[Claim | None]) -> None:
-        """No record has failed, so none needs a hold: each is in hand as its result is written."""
-        hand, output = self._hand, self._io.output
-        claims.reverse()
-        for result in results:
-            hand.primary = claim = claims.pop()
-            await output(result)
-            if claim is not None:
-                hand.primary = None
-                claim.let_go()
-        self._claims.popleft()
+        if at_end and results is None and raised is None:
+            batch.deliver()
+            return
+        if at_end:
+            batch.reach_end()
+        await self._settle(batch.records, batch.holds(), outcome)
 
     async def _attempt(self, records: list[Any]) -> Outcome:
         # Copies: the function may change its list, and what it sets is not for the next batch.
@@ -141,7 +114,7 @@ class BatchCalls:
             else:
                 caller.note_success()
             if result is not NOTHING:
-                await io.output(result, 0, hold if self._hand.holds else None)
+                await io.output(result, 0, hold)
 
     async def _results(
         self, records: list[Any], outcome: Outcome, attempts: Attempts, retries_raised: bool

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...backend.contexts import awaited_in, changes
 from ...backend.timeouts import Timed, time_limit
+from ...core.failures import show_record
 from ...core.io import IO
-from ...core.receipts import Hold, Receipt
+from ...core.receipts import Receipt
+from ...core.shares import Hold
 from ...core.waiting import Bell
 from ...errors import StageError
 from ...graph.graph import Node
@@ -273,6 +275,7 @@ class Caller:
                 if mistake is None:
                     return result
                 error = StageError(name, cause := mistake)
+        show_record(error, record, hold.claim, self.stage, self._node)
         if not (spare and callers):
             raise cause if isinstance(cause, StageError) else error
         hold.fail(error)

@@ -10,7 +10,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from ...core.io import IO
-from ...core.receipts import MIXED, Claim, Hand, Hold
+from ...core.receipts import MIXED, Claim
+from ...core.shares import Hold
 from ...core.stage import Group, Stage
 from ...core.waiting import Bell
 from ...declare import builtin
@@ -26,10 +27,9 @@ log = Logger("pipeflow")
 
 
 class _Parcel:
-    def __init__(self, failed: Failed[Any], claim: Claim, bell: Bell) -> None:
+    def __init__(self, failed: Failed[Any], hold: Hold, bell: Bell) -> None:
         self.failed = failed
-        self.claim = claim
-        self.hold = Hand().keep(claim)
+        self.hold = hold
         self.bell = bell
         self.taken: bool | None = None
 
@@ -70,13 +70,15 @@ class ErrorFlow:
         If the flow fails on this record, so does the sender.
         """
         if not self._open or self._running is None:
+            await io.breathe()  # It may have been cancelled, and so may we.
             return False
         context = None if hold.claim is None else hold.claim.context
         if context is None or context is MIXED:
             context = io.context
         # Only the receipts: an ordered pool must not wait for a record that will have no result.
         claim = Claim(tuple(hold.receipts()), context.copy())
-        self._parcels.append(parcel := _Parcel(failed, claim, Bell(self._running.all_stages)))
+        carried = io._stage.get_shares().keep(claim)
+        self._parcels.append(parcel := _Parcel(failed, carried, Bell(self._running.all_stages)))
         self._awaited.ring()
         while parcel.taken is None:
             await io.wait(parcel.bell)
@@ -104,7 +106,7 @@ class ErrorFlow:
         try:
             while True:
                 while parcels:
-                    await io.output(parcels[0].failed, holds=parcels[0].hold)
+                    await io.output(parcels[0].failed, holds=parcels[0].hold.lend())
                     parcels.popleft().settle(True)
                 owner = next((owner for owner in self._owners if owner.running), None)
                 if not self._senders and owner is None:

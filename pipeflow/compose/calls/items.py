@@ -194,9 +194,7 @@ class ItemQueue:
         self._announced = False
         self._on_item()
 
-    def take(self, *, last: bool = False) -> list[Any]:
-        """With `last`, the thread is to make no more."""
-        self._closed |= last
+    def take(self) -> list[Any]:
         items = self.items
         taken = [items.popleft() for _ in range(len(items))]
         self._room.set()

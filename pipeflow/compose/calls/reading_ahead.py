@@ -8,7 +8,8 @@ from typing import Any
 from ...backend.contexts import changes
 from ...core.io import IO
 from ...core.link_states import StreamState
-from ...core.receipts import Claim, Hold
+from ...core.receipts import Claim
+from ...core.shares import Hold
 from ...errors import EndOfFile
 from ...graph.steps import NOTHING
 from .calling import Caller, GaveUp, Submitted, age_of
@@ -23,9 +24,8 @@ Write = Callable[[IO[Any, Any], Any, Any, Hold], Awaitable[object]]
 
 async def write_each(io: IO[Any, Any], record: Any, items: list[Any], hold: Hold) -> None:
     """A `Write` for a list of items."""
-    hand, claim = io._stage.get_hand(), hold.claim
     for item in items:
-        await io.output(item, holds=hold if claim is None else hand.keep(claim.retain()))
+        await io.output(item, holds=hold.lend())
     hold.release()
 
 
@@ -125,7 +125,7 @@ class ReadingAhead:
             return hold
         if not changes(context, stage.pipeline.base):
             return hold
-        carrying = stage.get_hand().keep(Claim(() if claim is None else (claim,), context))
+        carrying = stage.get_shares().keep(Claim(() if claim is None else (claim,), context))
         hold.release()
         return carrying
 
@@ -163,8 +163,5 @@ class StreamingAhead(ReadingAhead):
                 await io.wait(caller.bell)
                 continue
             caller.copy_variables(submission.context, context, before)
-            share = (
-                hold if hold.claim is None else caller.stage.get_hand().keep(hold.claim.retain())
-            )
-            await write_each(io, record, queue.take(), self._carrying(share, context))
+            await write_each(io, record, queue.take(), self._carrying(hold.lend(), context))
         await super()._deliver()

@@ -86,13 +86,16 @@ class _Keeper:
     async def _keep(self) -> None:
         resources = self._resources
         try:
-            with self._scope:
+            with self._scope, anyio.CancelScope() as closing:
                 async with AsyncExitStack() as stack:
                     self.value = await enter(stack, resources.resource())
+                    if self._scope.cancel_called:  # just as it opened, so it must still close
+                        closing.shield = True
+                        closing.deadline = anyio.current_time() + CLEANUP_GRACE
                     self._announce()
                     await self._dismissed.wait()
                     await stack.__aexit__(*exception_info(self._reason))
-            if self._scope.cancelled_caught and self.ready.is_set():
+            if (self._scope.cancelled_caught or closing.cancelled_caught) and self.ready.is_set():
                 raise Unfinished(SLOW_TO_CLOSE)
         except BaseException as error:
             if not self.ready.is_set():

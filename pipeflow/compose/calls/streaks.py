@@ -25,9 +25,7 @@ class Streak(Provision):
     def end(self, error: BaseException | None = None) -> None:
         receipts, self._receipts, self.length = self._receipts, [], 0
         for receipt in receipts:
-            if error is not None:
-                receipt.fail(error)
-            receipt.finish()
+            receipt.finish() if error is None else receipt.abandon(error)
 
     async def close_all(self, error: BaseException | None, *, hurried: bool) -> None:
         is_stopped = self.run.stopping  # perhaps by someone who has seen the outage

@@ -11,7 +11,7 @@ from typing import Any, Final, cast, overload
 from typing_extensions import TypeVar
 
 from ...core.io import IO
-from ...core.receipts import Hold
+from ...core.shares import Hold
 from ...core.waiting import Bell
 from ...declare import builtin, named
 from ...errors import EndOfFile, StageError

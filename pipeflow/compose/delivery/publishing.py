@@ -8,7 +8,7 @@ from typing import Any, Final, Generic, TypeVar
 import anyio
 
 from ...core.io import IO
-from ...core.receipts import Hold
+from ...core.shares import Hold
 from ...core.waiting import Bell
 from ...graph.steps import Sink
 from ..helper import Helper

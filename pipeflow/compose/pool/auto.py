@@ -13,7 +13,8 @@ from ...core.link import EMPTY, Link
 from ...core.stage import Stage
 from ...log import Logger
 from .collector import Collector, Outbox
-from .dealer import Dealer, PoolSettings, Process
+from .dealer import Dealer, Process
+from .settings import PoolSettings
 from .sizing import HELD, SLOW_CONSUMER, SPARE, STARTING, Sizer
 
 log = Logger("pipeflow.pool.size")
@@ -39,7 +40,7 @@ class TimedProcess(Process):
     def note_finish(self) -> None:
         dealer, began = self.dealer, self.began
         self.began = now = dealer.time()  # of the next record with its key, if there is one
-        self.is_watched = dealer.is_timing and bool(self.backlog)
+        self.is_watched = dealer.is_timing and self.key in dealer.turns.waiting
         if self.is_held:
             self.is_held = False
             dealer.held -= 1

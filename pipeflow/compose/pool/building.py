@@ -18,14 +18,15 @@ from ...declare import builtin, named
 from ...errors import SpecError
 from ...flow import Flow, as_flow, call_of
 from ...flow_types import Batches, Selection
-from ...graph.declaration import Delay
+from ...graph.declaration import Call, Delay
 from ...graph.steps import Place, Placed, Work
 from ...graph.traffic import Traffic
-from ..keys import check_key_function
-from ..supervision import CONNECTOR, OnError, log_failure
+from ..keys import check_key_function, check_per_key
+from ..supervision import CONNECTOR, Guard, OnError, log_failure
 from .auto import AutoDealer
 from .collector import Collector
-from .dealer import Dealer, PoolSettings
+from .dealer import Dealer
+from .settings import PoolSettings
 from .sizing import DEFAULT_LIMIT
 
 A = TypeVar("A", bound=Any)
@@ -51,6 +52,7 @@ def pool(
     on_error: Literal["raise", "isolate"] = "raise",
     max_processes: int | None = None,
     key: Callable[[A], Hashable] | None = None,
+    per_key: int | None = None,
     patience: float | None = None,
 ) -> Flow[A, B]: ...
 def pool(  # type: ignore[misc]
@@ -62,6 +64,7 @@ def pool(  # type: ignore[misc]
     on_error: Literal["raise", "isolate"] = "raise",
     max_processes: int | None = None,
     key: Callable[[A], Hashable] | None = None,
+    per_key: int | None = None,
     patience: float | None = None,
 ) -> Flow[A, B]:
     """Run `processes` copies of `flow` at once, each taking the next record when it is free.
@@ -73,7 +76,8 @@ def pool(  # type: ignore[misc]
     What a process keeps for itself, as a batch does, is not counted. With `on_error="isolate"`, an
     error fails that record's receipts, is logged, and the process is rebuilt. With `max_processes`,
     the pool grows while work waits, and shrinks again. Records with the same `key`, which is a
-    plain function, are handled one at a time, in order.
+    plain function, are handled one at a time, in order; or else `per_key` at a time. Those that
+    wait for their key's turn take no process, but count towards the window.
 
     With `"auto"` for `processes`, the pool measures its records' times and failures, and keeps to
     the size past which more would add little: at most `max_processes`, by default 1,000. It does
@@ -90,6 +94,7 @@ def pool(  # type: ignore[misc]
         raise TypeError('processes and max_processes are whole numbers, or processes is "auto"')
     if key is not None:
         check_key_function(key)
+    check_per_key(per_key, key)
     if not 1 <= processes <= limit <= MAX_PROCESSES:
         raise ValueError(f"a pool needs 1 <= processes <= max_processes <= {MAX_PROCESSES:,}")
     if window is not None and window < 1:
@@ -105,6 +110,7 @@ def pool(  # type: ignore[misc]
         ordered,
         window or max(4096, 4 * limit if is_auto else 64 * processes),
         key,
+        per_key or 1,
         log_failure if on_error == "isolate" else None,
         is_auto,
         patience,
@@ -135,15 +141,12 @@ def special_pool(flow: Flow[A, B], processes: int, name: str, **settings: Any) -
     return named(_pool(replace(call_of(pool(flow, processes)).args[0], **settings)), name)
 
 
-def _guarded(
-    guard: Callable[[Flow[Any, Any], OnError], Flow[Any, Any]],
-    on_error: OnError,
-    settings: PoolSettings,
-) -> tuple[PoolSettings]:
+def _guarded(call: Call, guard: Guard, on_error: OnError) -> Call:
+    [settings] = call.args
     # A process that holds nothing but its one record needs no guards within.
     is_simple = settings.is_stateless and not settings.flow.delays
     flow = settings.flow if is_simple else guard(settings.flow, on_error)
-    return (replace(settings, flow=flow, on_error=on_error),)
+    return replace(call, args=(replace(settings, flow=flow, on_error=on_error),))
 
 
 @builtin(
@@ -171,7 +174,8 @@ async def _run(io: IO[Any, Any], settings: PoolSettings) -> None:
         run.itemized.update(call for call in calls if not call.declaration.in_specs)
     # A process that keeps everything until end of file has no order to keep.
     is_ordered = settings.ordered and not io.at_end and not settings.flow.graph.keeps_receipts
-    collector = Collector(stage, settings.window if is_ordered else None)
+    window = settings.window if is_ordered else None
+    collector = Collector(stage, window, delays=settings.flow.delays)
     dealer = (settings.make_dealer or (AutoDealer if settings.is_auto else Dealer))(
         settings, collector
     )

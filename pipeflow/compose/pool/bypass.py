@@ -5,50 +5,35 @@ stream whose reader is slow, and a call that a process makes behind that very pr
 call has a bypass: its records keep their order among themselves only.
 """
 
-from collections import defaultdict, deque
+from contextvars import Context
 from typing import Any
+from weakref import finalize
 
-from ...core.receipts import Claim
 from ...core.run import Run
 
 
 class Bypass:
     """While it `is_full`, a process that has many results for the call must wait with the next."""
 
-    __slots__ = ("_first", "_held", "_jobs", "is_full", "is_paced")
+    __slots__ = ("_held", "is_full", "is_paced", "orders")
 
     def __init__(self) -> None:
         self.is_full = False
         self.is_paced = False  # by some pool, so that the stages after it need not wait
-        self._jobs: defaultdict[object, deque[Claim]] = defaultdict(deque)  # by collector
-        self._first: Claim | None = None  # a job whose turn is known to have come
+        self.orders: dict[object, Any] = {}  # by collector
         self._held: list[Any] = []
 
-    def add(self, collector: object, job: Claim) -> None:
-        self._unfinished(collector).append(job)
+    def must_wait(self, outbox: Any) -> bool:
+        """Whether the result in `outbox` must wait for the reader. A record's first never does."""
+        if outbox.written_for != outbox.process.inbox.consumed:
+            return False
+        self.is_paced = True
+        return self.is_full
 
-    def _unfinished(self, collector: object) -> deque[Claim]:
-        jobs = self._jobs[collector]
-        while jobs and not jobs[0]._count:
-            jobs.popleft()
-        return jobs
-
-    def holds_back(self, outbox: Any, job: Claim | None) -> bool:
-        """Whether the result in `outbox` must stay there. If so, the outbox is woken later."""
-        if outbox.written_for == outbox.inbox.consumed:  # not the first result of its record
-            self.is_paced = True
-            must_wait = self.is_full
-        else:
-            must_wait = False
-        if job is not self._first and job in (jobs := self._unfinished(outbox.collector)):
-            self._first = jobs[0]
-            must_wait = must_wait or job is not jobs[0]
-        if must_wait:
-            self._held.append(outbox)
-            outbox.collector.held += 1
-        else:
-            outbox.written_for = outbox.inbox.consumed
-        return must_wait
+    def hold(self, outbox: Any) -> None:
+        """Leave the result on its link, until `release`."""
+        self._held.append(outbox)
+        outbox.collector.held += 1
 
     def release(self) -> None:
         """There may be room now, or a job is done."""
@@ -62,3 +47,10 @@ class Bypass:
 def bypasses_of(run: Run) -> dict[int, Bypass]:
     """By the `id` of each call's context, which all the claims of its records carry."""
     return run.shared.setdefault(Bypass, {})  # type: ignore[no-any-return]
+
+
+def new_bypass(run: Run, context: Context) -> Bypass:
+    bypasses = bypasses_of(run)
+    bypasses[id(context)] = bypass = Bypass()
+    finalize(context, bypasses.pop, id(context)).atexit = False
+    return bypass

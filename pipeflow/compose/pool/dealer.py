@@ -8,67 +8,30 @@ within `deal` only leaves its loop to look again.
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import Context, copy_context
-from dataclasses import dataclass
-from functools import cached_property
+from sys import exception
 from typing import Any, Final
 
 from ...backend.loop import Alarm
+from ...core.flushing import FlushRequest, waiting_batches
 from ...core.lifecycle import Life
 from ...core.link import EMPTY, Link
 from ...core.receipts import MIXED, Claim
 from ...core.stage import Group, Stage
 from ...core.waiting import Bell, Waiter
 from ...errors import StageError, Unfinished
-from ...flow import Flow, pipe
 from ...graph.declaration import INPUT, OUTPUT
-from ..keys import check_key
-from ..supervision import CONNECTOR, OnError, supervised
-from .collector import Collector, Job, Outbox
+from .collector import Collector, Job, Order, Outbox
+from .settings import PoolSettings
+from .turns import NO_KEY, Turns
 
 IDLE_SECONDS: Final = 5.0  # before a process beyond the first `processes` is retired
 _RUNNING: Final = Life.RUNNING
-_NO_KEY: Final = object()
-_PLAIN_KEYS: Final = frozenset([int, str, bytes, tuple])
-
-
-@dataclass(frozen=True)
-class PoolSettings:
-    flow: Flow[Any, Any]
-    processes: int
-    limit: int
-    ordered: bool
-    window: int
-    key: Callable[[Any], Hashable] | None
-    on_error: OnError | None  # if errors are isolated
-    is_auto: bool = False
-    patience: float | None = None
-    restarts: bool = True  # a process that ends before its input does
-    may_need_input: bool = True  # a process, in order to finish a record that it has consumed
-    make_dealer: "Callable[[PoolSettings, Collector], Dealer] | None" = None
-
-    @cached_property
-    def is_stateless(self) -> bool:
-        return all(node.call.declaration.stateless for node in self.flow.graph.nodes)
-
-    @cached_property
-    def fed(self) -> Flow[Any, Any]:
-        return CONNECTOR | pipe(self.flow)
-
-    @cached_property
-    def last(self) -> Flow[Any, Any]:
-        """A process's whole pipeline, in a pool whose results nobody takes."""
-        return CONNECTOR | supervised(self.flow, self.on_error, again=self.restarts)
-
-    @cached_property
-    def writing(self) -> Flow[Any, Any]:
-        return self.last | CONNECTOR
 
 
 class Process(Waiter):
     """As the writer of its `inbox`, it is woken when its record has been consumed."""
 
     __slots__ = (
-        "backlog",
         "busy",
         "dealer",
         "inbox",
@@ -87,82 +50,44 @@ class Process(Waiter):
         super().__init__(dealer.dispatcher)
         self.dealer, self.stream, self.inbox, self.outbox = dealer, stream, inbox, outbox
         self.parked, self.busy, self.is_watched = True, False, False
-        self.job: Job | None = None
-        self.key: Hashable = _NO_KEY
-        self.backlog: deque[tuple[Any, Claim | None]] = deque()  # later records of its key
+        self.job: Job | None = None  # while it is busy, in an ordered pool
+        self.key: Hashable = NO_KEY
         self.seen = -1  # how many it had consumed when the dealer last looked for idle ones
-        inbox.writer = self
+        inbox.set_writer(self)
         if outbox is not None:
-            outbox.inbox, outbox.process = inbox, self
+            outbox.process = self
 
     def note_finish(self) -> None:
         """It has consumed a record while `is_watched`."""
 
-    def take(self, source: Link) -> None:
-        """Move the record at the pool's input to this process's."""
-        dealer, inbox, claim = self.dealer, self.inbox, source.claim
-        self.busy, inbox.record = True, source.record
-        if not dealer.is_ordered:
-            if claim is not None:
-                claim._count += 1
-                inbox.claim = claim
-        elif claim is not None or not dealer.is_prompt:
-            inbox.claim = self.job = Job(dealer.collector, self, claim)
-        elif self.job is not None:
-            dealer.jobs.append(self.job)
-        else:
-            self.job = Job(dealer.collector, self, None)
-            self.job.is_bare = True
-        source.consume()
+    def give(self, record: Any, claim: Claim | None, job: Job | None, now: bool) -> None:
+        inbox = self.inbox
+        self.busy, self.job = True, job
+        if job is not None:
+            job.process = self
+        inbox.put(record, claim, now)
+        if inbox.taker is not None:
+            self.wake()
 
     def wake(self) -> None:
-        dealer, inbox, job = self.dealer, self.inbox, self.job
-        if self.is_watched and not inbox.severed:
+        dealer, job, is_severed = self.dealer, self.job, self.inbox.severed
+        if self.is_watched and not is_severed:
             self.note_finish()
-        if job is not None and self.busy:
-            if not job.is_bare:
-                self.job = None
-                if not job.done:
-                    job.kept = True
-                    job.collector.kept += 1
-            elif job is dealer.jobs[0] and not job.results:
-                dealer.jobs.popleft()  # and `take` can use it again
-                head = dealer.jobs[0] if dealer.jobs else job
-                if head.done or head.results or job.collector.refused:
-                    job.collector.advance()
-            else:
-                self.job = None
-                job.let_go()
-        source = dealer.inputs[0]
-        # `deal` for its commonest case: a record waits, and there is room for it.
-        if (
-            source.record is not EMPTY
-            and dealer.is_plain
-            and not (dealer.notes_full or inbox.severed or (dealer.free and not dealer.is_prompt))
-            and len(dealer.processes) - len(dealer.free) <= dealer.room
-            and len(dealer.jobs) < dealer.window
-            and dealer.collector.stage.life is _RUNNING
-        ):
-            self.take(source)
-            if inbox.reader is not None or inbox.watched:
-                inbox.announce()
-            return
-        if inbox.severed:
+        if job is not None:
+            self.job = None
+            if not dealer.collector.marks:
+                dealer.end_job(job)
+            elif not job.done:
+                job.kept = True
+                job.order.kept += 1
+        if is_severed:
             dealer.close()
-            return
-        if self.backlog:
-            dealer.backlogged -= 1
-            inbox.record, inbox.claim = self.backlog.popleft()
-            if dealer.is_ordered:
-                self.job = inbox.claim  # type: ignore[assignment]
-            inbox.announce()
+        elif self.key is not NO_KEY and (waiting := dealer.turns.next_of(self.key)) is not None:
+            self.give(*waiting, False)
+            dealer.deal(False)
         else:
-            if self.key is not _NO_KEY:
-                del dealer.by_key[self.key]
-                self.key = _NO_KEY
-            self.busy = False
+            self.busy, self.key = False, NO_KEY
             dealer.free.append(self)
-        if source.record is not EMPTY or source.ended:
             dealer.deal(False)
 
 
@@ -170,34 +95,34 @@ class Dealer(Waiter):
     """As the reader of the pool's input, it is woken for each record."""
 
     process_type = Process
+    stage: Stage
 
     def __init__(self, settings: PoolSettings, collector: Collector) -> None:
         super().__init__(collector.dispatcher)
         self.settings = settings
         self.parked = True
-        self.is_ordered = collector.is_ordered
         self.free: deque[Process] = deque()
-        self.by_key: dict[Hashable, Process] = {}
-        self.backlogged = 0
+        self.turns = Turns(settings.per_key)
         self.room = settings.limit  # how many processes may be busy
         self.notes_full = False
-        self.is_plain = settings.key is None and settings.make_dealer is None
-        self.jobs = collector.jobs
-        self.is_prompt = not settings.flow.delays
         self.inputs: list[Link] = []
         self.collector = collector
-        self._stage: Stage | None = None
         self.processes: dict[Process, None] = {}
         self._spare_streams: list[int] = []
+        self._spare_job: Job | None = None
+        self._jobs_made = 0
         self._key, self.window = settings.key, settings.window
         # The latest to be free is taken first, so that others can retire and its code stays warm.
         # But one that delays records may be free and still at work, and then they take turns.
         takes_turns = settings.limit == settings.processes and settings.flow.delays
         self._take_free = self.free.popleft if takes_turns else self.free.pop
-        self._dealing = self._closed = False
+        self._dealing = True  # or it has not begun
+        self._closed = False
         self._ended = Bell(self._wakers)
         self._retiring = Alarm(self.dispatcher.loop, self._retire_idle)
         self._context = copy_context()
+        self._overdue: Job | None = None  # too much waits for it, so its batch must go out short
+        self._flush = FlushRequest(collector.stage.pipeline.run, self._batches_in_the_way)
         collector.on_room = self.wake
 
     @property
@@ -211,11 +136,11 @@ class Dealer(Waiter):
 
     @property
     def taken(self) -> int:
-        return 0 if self._stage is None else self._stage.counts()[0]
+        return self.stage.counts()[0] if self.inputs else 0
 
     async def run(self, stage: Stage) -> None:
-        self._stage, self.inputs = stage, stage.inputs
-        stage.get_hand().kept = self._backlog_claims
+        self.stage, self.inputs, self._dealing = stage, stage.inputs, False
+        stage.get_shares().queued[self._queued_claims] = None
         try:
             if not self._closed:
                 # Nobody can tell when a process of stateless stages was started.
@@ -229,85 +154,96 @@ class Dealer(Waiter):
             self._retiring.cancel()
 
     def wake(self) -> None:
-        self.deal(False)
+        self.run_now(False)
 
-    def run_now(self) -> None:
-        if self.free or self.notes_full or len(self.processes) < self.room:
-            self.deal(True)
+    def run_now(self, now: bool = True) -> None:
+        if self.free or self.notes_full or len(self.processes) < self.room or not now:
+            self.deal(now)
 
     def deal(self, now: bool) -> None:
         """Deal every record that can be. With `now`, the first one's process may run at once."""
-        stage = self._stage
-        if self._dealing or stage is None:
+        if self._dealing:
             return
         self._dealing = True
-        collector, free = self.collector, self.free
-        jobs = collector.jobs
+        collector, free, source = self.collector, self.free, self.inputs[0]
         try:
-            while stage.life is _RUNNING and not self._closed:
-                source = self.inputs[0]
+            while source.record is not EMPTY and self.stage.life is _RUNNING and not self._closed:
                 record, claim = source.record, source.claim
-                if record is EMPTY:
-                    while source.ended and free:
-                        self._release(free.pop())
-                    return
-                process = None
-                if self.is_ordered:
-                    if len(jobs) - collector.kept >= self.window:
-                        # The window is full. Yet the oldest record may be in a batch that only
-                        # more input will fill, and then its process must have some.
+                process = order = job = None
+                if collector.is_ordered:
+                    is_common = claim is None or not collector.bypasses
+                    order = collector.order if is_common else collector.order_of(claim)  # type: ignore[arg-type]
+                    if len(order.jobs) - order.kept + len(collector.due) >= self.window:
                         collector.is_full = True
-                        if not self.settings.may_need_input:
-                            return
-                        process = jobs[0].process
-                        if process.busy or jobs[0].done or process not in self.processes:
-                            return
-                elif self.backlogged >= self.window:
-                    return
+                        if (process := self._in_need_of_input(order)) is None:
+                            break
+                elif self.turns.count >= self.window:
+                    break
                 # A process that holds the oldest record in a batch must never be denied more.
                 if len(self.processes) - len(free) >= self.room and not (
                     free and (process is not None or collector.refused)
                 ):
                     if self.notes_full:
                         self._note_full()
-                    return
-                key: Hashable = _NO_KEY
+                    break
+                key, has_turn = NO_KEY, True
                 if self._key is not None:
+                    handled = exception()
                     try:
                         context = self._context if claim is None else self._context_of(claim)
-                        key = context.run(self._key, record)
-                        owner = self.by_key.get(key)
-                        if owner is None and type(key) not in _PLAIN_KEYS:
-                            check_key(key, record)
+                        has_turn = self.turns.begin(key := context.run(self._key, record), record)
                     except Exception as error:
-                        self._refuse(source, StageError("pool key", error))
+                        self.reject(source, "pool key", error, handled)
                         continue
-                    if owner is not None:
-                        owner.backlog.append((record, self._carry(claim, owner)))
-                        self.backlogged += 1
-                        source.consume()
-                        continue
+                claim = source.take()
+                if order is not None:
+                    if collector.marks:
+                        claim = job = Job(collector, claim)
+                        job.number = self._jobs_made = self._jobs_made + 1
+                    else:
+                        job, self._spare_job = self._spare_job or Job(collector, None), None
+                    job.order = order
+                    order.jobs.append(job)
+                if not has_turn:
+                    self.turns.wait(key, (record, claim, job))
+                    continue
                 if process is not None:
                     free.remove(process)
                 else:
                     process = self._take_free() if free else self._start()
-                inbox = process.inbox
-                if inbox.taker is not None and claim is None and not self.is_ordered:
-                    free.append(process)
-                    inbox.taker(record)
-                    inbox.consumed += 1
-                    source.consume()
-                    continue
-                if key is not _NO_KEY:
-                    self.by_key[key], process.key = process, key
-                process.take(source)
-                if now:
-                    now = False
-                    inbox.announce_now()
-                elif inbox.reader is not None or inbox.watched:
-                    inbox.announce()
+                process.key = key
+                process.give(record, claim, job, now)
+                now = False
+            if source.ended and source.record is EMPTY and self.stage.life is _RUNNING:
+                while free and not self._closed:
+                    self._release(free.pop())
         finally:
             self._dealing = False
+
+    def end_job(self, job: Job) -> None:
+        """One that its record did not carry. If it was the oldest, it can be used again."""
+        if job.order.jobs[0] is job:
+            job.process, self._spare_job = None, job
+            self.collector.advance(job.order)
+        else:
+            job.on_gone()
+
+    def _in_need_of_input(self, order: Order) -> Process | None:
+        """The window is full. Yet the oldest record may be in a batch that only input will fill."""
+        oldest = order.jobs[0] if order.jobs and self.settings.may_need_input else None
+        if oldest is None or oldest.process not in self.processes or oldest.process.busy:
+            return None
+        if max(len(order.jobs) - order.kept, self.collector.buffered) >= 2 * self.window:
+            if oldest is not self._overdue:
+                self._overdue = oldest
+                self._flush.look_now()
+            if not self.settings.has_keepers:
+                return None
+        return oldest.process  # type: ignore[no-any-return]
+
+    def _batches_in_the_way(self) -> list[Stage] | None:
+        job = self._overdue
+        return None if job is None or job.done else waiting_batches(self.stage.pipeline.run, [job])
 
     def _note_full(self) -> None:
         """A record must wait for a process. This is called only while `notes_full`."""
@@ -317,47 +253,45 @@ class Dealer(Waiter):
         context = claim.context
         return self._context if context is None or context is MIXED else context.copy()
 
-    def _carry(self, claim: Claim | None, process: Process) -> Claim | None:
-        if not self.is_ordered:
-            return claim and claim.retain()
-        return Job(self.collector, process, claim)
+    def withdraw(self, is_unwanted: Callable[[Claim], bool], error: Exception) -> bool:
+        """Abandon such records, if they still wait for their key's turn. True if any did."""
+        found = [
+            (key, place)
+            for key, records in self.turns.waiting.items()
+            for place, (_, claim, _) in enumerate(records)
+            if claim is not None and is_unwanted(claim)
+        ]
+        for _, claim, job in [self.turns.remove(*place) for place in reversed(found)]:
+            claim.abandon(error)  # type: ignore[union-attr]
+            if job is not None and job is not claim:
+                job.on_gone()
+        self.deal(False)
+        return bool(found)
 
-    def withdraw(self, claim: Claim) -> bool:
-        """Drop the record with this claim, if it still waits for its key's turn."""
-        for process in self.by_key.values():
-            for place, (_, carried) in enumerate(process.backlog):
-                if carried is not None and carried.context is claim.context:
-                    del process.backlog[place]
-                    self.backlogged -= 1
-                    carried.let_go()
-                    self.deal(False)
-                    return True
-        return False
-
-    def _refuse(self, source: Link, error: StageError) -> None:
-        assert self._stage is not None
+    def reject(self, source: Link, name: str, cause: Exception, handled: object) -> None:
+        """A function of the user's has raised for the record at the pool's input."""
+        if cause.__context__ is handled:  # by whichever stage woke us
+            cause.__context__ = None
+        error = StageError(name, cause)
         if self.settings.on_error is None:
-            self._stage.pipeline.fail(error)
-            return
-        if source.claim is not None:
-            source.claim.fail(error)
-        source.consume()
-        self.settings.on_error(error)
+            self.stage.pipeline.fail(error)
+        else:
+            source.reject(error)
+            self.settings.on_error(error)
 
     # Starting and ending processes
 
     def _start(self) -> Process:
-        stage, settings, collector = self._stage, self.settings, self.collector
-        assert stage is not None
+        stage, settings, collector = self.stage, self.settings, self.collector
         stream = self._spare_streams.pop() if self._spare_streams else len(self.processes)
         results = None if collector.stage.at_end else collector.spare_stream()
         ends = {INPUT: (stage, OUTPUT, stream), OUTPUT: (collector.stage, INPUT, results)}
         flow = settings.last if results is None else settings.writing
         # In the pool's own context: we may be within the step of any stage.
         pipeline = self._context.run(stage.pipeline.add, stage, flow, ends=ends)
-        outbox = None if results is None else collector.watch(results)
+        outbox = None if results is None else Outbox(collector, collector.stage.inputs[results])
         process = self.process_type(self, stream, stage.outputs[stream], outbox)
-        process.pipeline = pipeline
+        process.pipeline, pipeline.started_by = pipeline, process
         self.processes[process] = None
         if len(self.processes) > settings.processes:
             self._retiring.ring_by(self.dispatcher.loop.time() + IDLE_SECONDS)
@@ -365,12 +299,11 @@ class Dealer(Waiter):
 
     def _release(self, process: Process) -> None:
         """Give a process its end of file."""
-        assert self._stage is not None
         if not process.busy:  # else it has a job to finish
-            process.inbox.writer = None
+            process.inbox.set_writer(None)
         del self.processes[process]
         self._spare_streams.append(process.stream)
-        self._stage.streams.sever(OUTPUT, process.stream)
+        self.stage.streams.sever(OUTPUT, process.stream)
         if not self.processes:
             self._ended.ring()
 
@@ -390,26 +323,34 @@ class Dealer(Waiter):
 
     def close(self) -> None:
         """Take no more records: the results are not wanted, or a process will take none."""
-        stage, was_closed, self._closed = self._stage, self._closed, True
-        if was_closed or stage is None or stage.life is not _RUNNING:
+        was_closed, self._closed = self._closed, True
+        if was_closed or not self.inputs or self.stage.life is not _RUNNING:
             return
-        claims = list(self._backlog_claims())
+        claims = list(filter(None, self._queued_claims()))
+        self._forget_queued()
         self.free.clear()
         for process in list(self.processes):
-            process.backlog.clear()
             self._release(process)
         for claim in claims:
-            claim.fail(Unfinished("the pool had ended"))
-            claim.let_go()
-        stage.streams.sever(INPUT, 0)
+            claim.abandon(Unfinished("the pool had ended"))
+        self.stage.streams.sever(INPUT, 0)
 
-    def _backlog_claims(self) -> Iterator[Claim]:
-        return (claim for process in self.processes for _, claim in process.backlog if claim)
+    def _queued_claims(self) -> Iterator[Claim | None]:
+        return self.turns.claims()
+
+    def _forget_queued(self) -> None:
+        if not self.collector.marks:
+            for records in self.turns.waiting.values():
+                for job in filter(None, (job for _, _, job in records)):
+                    job.on_gone()
+        self.turns.clear()
 
     def _wakers(self) -> Iterator[Stage]:
+        if self._batches_in_the_way():
+            return
         ends = [process.inbox.consumer for process in self.processes if process.busy]
         if self.inputs[0].record is EMPTY:
             ends.append(self.inputs[0].producer)
-        elif self.is_ordered:
+        elif self.collector.is_ordered:
             yield self.collector.stage
         yield from (end.owner for end in ends if end is not None)

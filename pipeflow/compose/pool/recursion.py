@@ -8,7 +8,7 @@ The `elastic` is a queue within `deal`, which alone can tell that the loop is em
 queued, and no process is busy. Only then does it pass an end of file in.
 
 A process that delays records may be free and still hold some. So there each record carries a
-`_Ticket`, a claim that finishes when all that came of the record has left the process. The ticket
+`_Ticket`, a marker that is gone when all that came of the record has left the process. The ticket
 is taken off at the process's end, or a batch further on could keep the loop open.
 
 A record's *root* is the claim of the input record from which it is descended.
@@ -18,20 +18,24 @@ from collections import deque
 from collections.abc import AsyncIterable, Callable, Hashable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
+from sys import exception
 from typing import Any, Final
 from weakref import finalize
 
 from ...core.io import IO
 from ...core.lifecycle import Life
 from ...core.link import EMPTY, Link
-from ...core.receipts import MIXED, Claim, Hold
-from ...core.stage import Group, Stage
+from ...core.receipts import MIXED, Claim, Marker, unmarked
+from ...core.shares import Hold
+from ...core.stage import Stage
 from ...declare import builtin
-from ...errors import StageError, Unfinished
+from ...errors import Unfinished
 from ...graph.steps import Map, is_pending
 from ..keys import check_key
 from .collector import Collector
-from .dealer import Dealer, PoolSettings, Process
+from .dealer import Dealer, Process
+from .settings import PoolSettings
+from .turns import NO_KEY
 
 BREADTH: Final = 10_000  # past so many waiting, the newest goes first, to keep the queue short
 MAX_SEARCHES: Final = 1_000  # callers whose records take turns; the next one waits
@@ -40,10 +44,10 @@ _RUNNING: Final = Life.RUNNING
 
 
 @dataclass(frozen=True)
-class Loop:
+class Recursion:
     """What `recurse` was given. It makes the pool's dealer."""
 
-    key: Callable[[Any], Hashable] | None
+    unique: Callable[[Any], Hashable] | None
     max_keys: int
     max_waiting: int
 
@@ -58,25 +62,23 @@ class _Search:
 
     def __init__(self, *, has_caller: bool) -> None:
         self.has_caller = has_caller
-        self.waiting: deque[tuple[Any, Claim | None]] = deque()
+        self.waiting: deque[tuple[Any, Claim | None, Hashable]] = deque()  # with their keys
         self.seen: dict[Hashable, Claim | None] = {}  # the root for whose sake each key went in
 
 
-class _Ticket(Claim):
-    __slots__ = ("dealer", "root", "search")
+class _Ticket(Marker):
+    __slots__ = ("search",)
+    owner: "_LoopDealer"
 
     def __init__(self, dealer: "_LoopDealer", search: _Search, root: Claim | None) -> None:
-        """It takes over one count on `root`."""
-        self._count, self.error, self.reached_end = 1, None, False
-        self._parents, self.context = ((), None) if root is None else ((root,), root.context)
-        self.dealer, self.search, self.root = dealer, search, root
+        Marker.__init__(self, dealer, root)
+        self.search = search
         dealer.tickets += 1
 
-    def _settle(self) -> None:
-        if not self._count:
-            self.dealer.tickets -= 1
-            if not self.dealer.tickets:
-                self.dealer.deal(False)
+    def on_gone(self) -> None:
+        self.owner.tickets -= 1
+        if not self.owner.tickets:
+            self.owner.deal(False)
 
 
 class _LoopProcess(Process):
@@ -85,74 +87,57 @@ class _LoopProcess(Process):
     root: Claim | None  # of the record that it was last dealt
     search: _Search
 
-    def wake(self) -> None:
+    def give(self, record: Any, claim: Claim | None, search: Any, now: bool) -> None:
+        self.busy, self.search, self.root = True, search, claim
         dealer = self.dealer
-        if self.inbox.severed:
-            dealer.close()
-        # With others free, or input waiting, there is a choice to be made.
-        elif dealer.free or dealer.inputs[0].record is not EMPTY or not dealer.give_next(self):
-            self.busy, self.root, self.search = False, None, dealer.common
-            dealer.free.append(self)
-            dealer.deal(False)
+        self.inbox.put(record, _Ticket(dealer, search, claim) if dealer.has_tickets else claim)
 
 
 class _LoopDealer(Dealer):
     process_type = _LoopProcess
 
-    def __init__(self, settings: PoolSettings, collector: Collector, loop: Loop) -> None:
+    def __init__(self, settings: PoolSettings, collector: Collector, loop: Recursion) -> None:
         super().__init__(settings, collector)
         self.loop = loop
         self.has_tickets, self.tickets = settings.flow.delays, 0
         self.common = _Search(has_caller=False)
-        self.turns: deque[_Search] = deque()  # those that have records waiting
-        self.by_pipeline: dict[Group, _LoopProcess] = {}
+        self.searches: deque[_Search] = deque()  # those that have records waiting, in turn
         self._of_callers: dict[int, _Search] = {}  # by the id of their context, while it lasts
 
     def deal(self, now: bool) -> None:
-        stage, turns, free = self._stage, self.turns, self.free
-        if self._dealing or stage is None:
+        if self._dealing:
             return
         self._dealing = True
+        searches, free, source = self.searches, self.free, self.inputs[0]
         try:
-            while stage.life is _RUNNING and not self._closed:
-                source = self.inputs[0]
+            while self.stage.life is _RUNNING and not self._closed:
                 if source.record is not EMPTY and self._admit(source):
                     continue
-                if not turns:
-                    if source.ended and len(free) == len(self.processes) and not self.tickets:
+                if not searches:
+                    is_over = source.ended and source.record is EMPTY and not self.tickets
+                    if is_over and len(free) == len(self.processes):
                         while free:
                             self._release(free.pop())
                     return
                 if not free and len(self.processes) >= self.room:
                     return
-                process: Any = self._take_free() if free else self._start()
-                if not self.give_next(process):
-                    free.append(process)
+                search = searches[0]
+                waiting = search.waiting
+                record, root, key = waiting.pop() if len(waiting) > BREADTH else waiting.popleft()
+                if not waiting:
+                    searches.popleft()
+                elif len(searches) > 1:
+                    searches.rotate(-1)
+                if root is not None and root.error is not None and search.has_caller:
+                    root.abandon(root.error)  # its caller has been told
+                elif key is NO_KEY or self.turns.begin(key, record):
+                    process: Any = self._take_free() if free else self._start()
+                    process.key = key
+                    process.give(record, root, search, False)
+                else:
+                    self.turns.wait(key, (record, root, search))
         finally:
             self._dealing = False
-
-    def give_next(self, process: _LoopProcess) -> bool:
-        """Deal it a queued record, if there is one."""
-        turns, stage = self.turns, self._stage
-        while turns and stage is not None and stage.life is _RUNNING:
-            search = turns[0]
-            waiting = search.waiting
-            record, root = waiting.pop() if len(waiting) > BREADTH else waiting.popleft()
-            if not waiting:
-                turns.popleft()
-            elif len(turns) > 1:
-                turns.rotate(-1)
-            if root is not None and root.error is not None and search.has_caller:
-                root.let_go()  # its caller has been told
-                continue
-            process.busy, process.search, process.root = True, search, root
-            inbox = process.inbox
-            inbox.record = record
-            inbox.claim = _Ticket(self, search, root) if self.has_tickets else root
-            if inbox.reader is not None or inbox.watched:
-                inbox.announce()
-            return True
-        return False
 
     def _admit(self, source: Link) -> bool:
         """Queue a record from the input, unless others of its search are still waiting."""
@@ -165,41 +150,45 @@ class _LoopDealer(Dealer):
                 self._of_callers[id(context)] = _Search(has_caller=True)
                 finalize(context, self._of_callers.pop, id(context))
             search = self._of_callers[id(context)]
-        if search.waiting or len(self.turns) >= MAX_SEARCHES:
+        is_backlogged = self.turns.count >= self.window  # so an endless input is not all read
+        if search.waiting or is_backlogged or len(self.searches) >= MAX_SEARCHES:
             return False
+        handled = exception()
         try:
             # A copy, as we may be within the step of a stage that has entered the context.
             (self._context if context is None else context).copy().run(
                 self.queue, search, claim, (source.record,)
             )
         except Exception as error:
-            self._refuse(source, StageError("recurse", error))
+            self.reject(source, "recurse", error, handled)
         else:
             source.consume()
         return True
 
     def queue(self, search: _Search, root: Claim | None, records: Iterable[Any]) -> None:
         loop, waiting, seen = self.loop, search.waiting, search.seen
-        key_of = loop.key
+        unique, key = loop.unique, NO_KEY
         for record in records:
-            if key_of is not None:
-                if (key := key_of(record)) in seen:
+            if unique is not None:
+                if (identity := unique(record)) in seen:
                     # A root that has failed gives up its keys, or its retry would do nothing.
-                    if (owner := seen[key]) is None or owner.error is None or owner is root:
+                    if (owner := seen[identity]) is None or owner.error is None or owner is root:
                         continue
                 elif len(seen) >= loop.max_keys:
                     raise _past_limit(f"{loop.max_keys:,} keys", "max_keys")
-                elif type(key) is not str:
-                    check_key(key, record)
-                seen[key] = None if search.has_caller else root
-            if not waiting:
-                self.turns.append(search)
-            elif len(waiting) >= loop.max_waiting:
+                elif type(identity) is not str:
+                    check_key(identity, record)
+                seen[identity] = None if search.has_caller else root
+            if self._key is not None:
+                check_key(key := self._key(record), record)
+            if len(waiting) + self.turns.count >= loop.max_waiting:
                 raise _past_limit(f"{loop.max_waiting:,} records waiting", "max_waiting")
-            waiting.append((record, root and root.retain()))
+            if not waiting:
+                self.searches.append(search)
+            waiting.append((record, root and root.share(), key))
 
     def feed_back(self, process: _LoopProcess, stage: Stage, children: Iterable[Any]) -> None:
-        search, root = process.search, process.root
+        search, root = (process.search, process.root) if process.busy else (self.common, None)
         is_astray = process.inbox.ended
         if self.has_tickets:
             ticket, root = self.origin(stage)
@@ -216,39 +205,21 @@ class _LoopDealer(Dealer):
         try:
             self.queue(search, root, children)
         finally:
-            if self.turns and (self.free or len(self.processes) < self.room):
+            if self.searches and (self.free or len(self.processes) < self.room):
                 self.deal(False)
 
     def origin(self, stage: Stage) -> tuple[_Ticket | None, Claim | None]:
         """A ticket of the result that `stage` has in hand, and one claim for all its roots."""
+        tickets, root = ([], None) if stage.claim is None else unmarked(stage.claim, self)
+        return (tickets[0], root) if tickets else (None, None)
 
-        def is_ours(part: Claim) -> bool:
-            return type(part) is _Ticket and part.dealer is self
+    def _queued_claims(self) -> Iterator[Claim | None]:
+        yield from self.turns.claims()
+        yield from (root for search in self.searches for _, root, _ in search.waiting)
 
-        claim = stage.get_hand().primary
-        if claim is None:
-            return None, None
-        tickets: list[Any] = [part for part in claim.ancestry(is_ours) if is_ours(part)]
-        roots = tuple(dict.fromkeys(ticket.root for ticket in tickets if ticket.root is not None))
-        if len(roots) > 1:
-            roots = (Claim(roots, claim.context),)
-            claim._parents += roots  # so that it lasts as long as `claim` does
-        return next(iter(tickets), None), next(iter(roots), None)
-
-    def _start(self) -> Process:
-        process: Any = super()._start()
-        process.root, process.search = None, self.common
-        self.by_pipeline[process.pipeline] = process
-        return process  # type: ignore[no-any-return]
-
-    def close(self) -> None:
-        fails_queued = not self._closed and self._stage is not None and self._stage.life is _RUNNING
-        super().close()
-        if fails_queued:
-            self.turns.clear()
-
-    def _backlog_claims(self) -> Iterator[Claim]:
-        return (root for search in self.turns for _, root in search.waiting if root)
+    def _forget_queued(self) -> None:
+        self.turns.clear()
+        self.searches.clear()
 
     def _wakers(self) -> Iterator[Stage]:
         yield from super()._wakers()
@@ -261,9 +232,10 @@ def _past_limit(amount: str, option: str) -> OverflowError:
 
 
 def _process_of(io: IO[Any, Any]) -> _LoopProcess:
-    dealers = [dealer for dealer in io.subpipeline.run.pools if type(dealer) is _LoopDealer]
-    found = (each.by_pipeline.get(outer) for outer in io.subpipeline.lineage() for each in dealers)
-    return next(filter(None, found))
+    """The nearest around it. The pool may have ended before the stage has had its first step."""
+    found = (outer.started_by for outer in io._stage.pipeline.lineage())
+    [process, *_] = [process for process in found if type(process) is _LoopProcess]
+    return process
 
 
 @builtin("children", stateless=True, discards_output=True, in_specs=False)

@@ -3,8 +3,7 @@
 First come, first served is the worst order for callers that give up: once the wait is as long as
 their patience, each call is begun just before it is abandoned. So there are two more rules.
 
-1. A call whose deadline is known, and cannot be met, is refused. The deadline is its `timeout=`,
-   or that of a timeout around it.
+1. A call whose deadline is known, and cannot be met, is refused. The deadline is its `timeout=`.
 2. Any other call may be a patient one, and is never refused. But while such callers are giving up,
    and the oldest call is near the age at which they do, the newest goes first. A call that outlives
    that age has shown itself patient, and goes before all.
@@ -13,23 +12,28 @@ The line writes to the flow's input by callback, so that a call costs its stage 
 """
 
 from collections import OrderedDict, deque
+from collections.abc import Callable
 from math import inf, isnan
 from statistics import median_low
 from time import perf_counter
 from typing import Final
 from weakref import WeakSet
 
-from ...backend.deadlines import deadline_of
 from ...backend.loop import Alarm
 from ...core.link import EMPTY, UNCONNECTED, Link
+from ...core.receipts import Claim
 from ...core.run import Run
 from ...core.stage import Stage
 from ...core.waiting import Bell, Waiter
+from ...errors import StageError, Stalled, Unfinished
 from ...graph.declaration import Delay
 from ...graph.graph import Graph, Port
+from ...log import Logger
 from ..enclosing import calls_in
 from ..pool.dealer import Dealer
 from .calls import TOO_BUSY, NeverBegun, Overloaded, ServiceCall, ServiceClosed
+
+log = Logger("pipeflow.service")
 
 _SAMPLES: Final = 32
 _ENOUGH: Final = 3  # samples, so that one slow start or one cancelled call decides nothing
@@ -39,7 +43,7 @@ _LATER: Final = 0.02  # ... and again, for as long as calls wait
 _TOO_SLOW: Final = "the call was started, and was not answered in time"
 
 
-class Line(Waiter):
+class Admission(Waiter):
     """As the writer of the flow's input, it is woken when a call has been consumed."""
 
     def __init__(self, run: Run, graph: Graph) -> None:
@@ -50,8 +54,9 @@ class Line(Waiter):
         self._durations: deque[float] = deque(maxlen=_SAMPLES)  # of recent calls, within the flow
         self._last_entered = -inf  # of the call that was answered last
         self.told: WeakSet[Exception] = WeakSet()  # the errors that have reached a call
-        self.run, self._link = run, UNCONNECTED
-        self._time, self._current_task = run.dispatcher.loop.time, run.dispatcher.loop.current_task
+        self.run = run
+        self._link = self._entrance = UNCONNECTED  # the second stays when it is closed
+        self._time = run.dispatcher.loop.time
         # A batch takes more calls at once the more are waiting.
         self._may_batch = any(
             call.delay is not Delay.NONE and not call.declaration.stateless and call.inner is None
@@ -87,7 +92,8 @@ class Line(Waiter):
         return call in self.waiting or (self._link.claim is call and not self._link.peeked)
 
     def write_to(self, link: Link) -> None:
-        self._link, link.writer = link, self
+        self._link = self._entrance = link
+        link.set_writer(self)
         self.wake()
 
     def check_time(self, timeout: float) -> None:
@@ -101,7 +107,6 @@ class Line(Waiter):
 
     def join(self, call: ServiceCall, timeout: float | None) -> None:
         call.made = now = self._time()
-        call.task = self._current_task()
         self.unfinished += 1
         if not self.waiting:
             self._waiting_since = now
@@ -126,29 +131,54 @@ class Line(Waiter):
         elif call.error is None and call.diverted is None:
             call.is_answered = True
             # Only now: an answer is of no use until its caller has it.
-            self._durations.append(self._time() - call.entered)
-            self._last_entered = call.entered
+            self._note_duration(call)
+
+    def note_settled(self, call: ServiceCall) -> None:
+        self.unfinished -= 1
+        error = call.error
+        if error is not None and isinstance(error, StageError | Stalled):
+            self.told.add(error)
+        if (resume := call.resume) is not None:
+            call.resume = None
+            resume()
+        elif type(call.left_with) is TimeoutError:
+            if error is None:
+                self._note_duration(call)
+            else:
+                log.warning("a call failed after its caller had left", exc_info=error)
+        if call.bypass is not None:
+            call.make_room()
 
     def withdraw(self, call: ServiceCall) -> bool:
         """Take a call out of the line. False if the flow has begun on it."""
+        error = Unfinished("the caller has left")
         if not self.has(call):
-            first = self._link.reader
-            return isinstance(first, Dealer) and bool(first.backlogged) and first.withdraw(call)
+            return self._withdraw_from_pool(lambda claim: claim.context is call.context, error)
         self._take_back()
         del self.waiting[call]
-        call.let_go()
+        call.abandon(error)
         self.wake()
         return True
 
+    def _withdraw_from_pool(self, is_unwanted: Callable[[Claim], bool], error: Exception) -> bool:
+        """A pool that comes first has not begun on the calls that wait for their key's turn."""
+        first = self._entrance.reader
+        has_waiting = isinstance(first, Dealer) and bool(first.turns.count)
+        return has_waiting and first.withdraw(is_unwanted, error)  # type: ignore[union-attr]
+
     def close(self, reason: str) -> None:
+        """Refuse every call that the flow has not begun on."""
+        error = ServiceClosed(f"the service takes no more calls: {reason}")
         self._reviews.cancel()
-        if self._link.writer is self:
-            self._link.writer = None
+        self._take_back()
+        link = self._link
+        if link.writer is self:
+            link.set_writer(None)
+        if self.run.root.cancelled:
+            self._withdraw_from_pool(lambda claim: True, error)
         self._link = UNCONNECTED
         while self.waiting:
-            call = self.waiting.popitem(last=False)[0]
-            call.fail(ServiceClosed(f"the service takes no more calls: {reason}"))
-            call.let_go()
+            self.waiting.popitem(last=False)[0].abandon(error)
 
     # Feeding the flow
 
@@ -174,18 +204,14 @@ class Line(Waiter):
         if (width := self.unfinished - len(waiting)) > self._widest:
             self._widest = width
         call = waiting.popitem(False)[0]
-        if now < self._overloaded_until or call.deadline is not None:
+        if now < self._overloaded_until or call.deadline < inf:
             self._put_first(call)
             if (chosen := self._choose(now)) is None:
                 return
             del waiting[call := chosen]
         call.entered = now
-        link.record = call.tag
-        link.claim = self._offered = call
-        if link.watched:
-            link.announce()
-        elif link.reader is not None:
-            link.reader.wake()
+        self._offered = call
+        link.put(call.tag, call)
 
     def _put_first(self, call: ServiceCall) -> None:
         self.waiting[call] = None
@@ -196,20 +222,19 @@ class Line(Waiter):
         call, link = self._offered, self._link
         if call is not None and link.claim is call and not link.peeked:
             self._offered = None
-            call.retain()
             link.withdraw()
             self._put_first(call)
 
     # Overload
 
-    def note_duration(self, call: ServiceCall) -> None:
+    def _note_duration(self, call: ServiceCall) -> None:
         self._durations.append(self._time() - call.entered)
         self._last_entered = call.entered
 
     def note_giving_up(self, call: ServiceCall) -> None:
         now = self._time()
         self._note_overload(now, now - call.made)
-        if call.deadline is None or now < call.deadline - _LATER:
+        if now < call.deadline - _LATER:
             if now > self._giving_up_until:
                 self._patience.clear()
             self._patience.append(now - call.made)
@@ -252,7 +277,7 @@ class Line(Waiter):
             ahead = len(waiting) - len(newcomers)
             for call in reversed(newcomers):
                 call.is_reviewed = True
-                left = self._deadline(call, now) - now
+                left = call.deadline - now
                 if left < inf and self._is_hopeless(ahead, left):
                     self._refuse(call, now)
                 else:
@@ -263,21 +288,10 @@ class Line(Waiter):
             if now < self._overloaded_until:
                 self._reviews.ring_by(now + _LATER)
 
-    def _deadline(self, call: ServiceCall, now: float) -> float:
-        """Looking for one is slow, and so is done only once callers have been giving up."""
-        if call.deadline is not None:
-            return call.deadline
-        if now >= self._overloaded_until or call.resume is None:
-            return inf
-        call.deadline = deadline_of(call.task)
-        return call.deadline
-
     def _refuse(self, call: ServiceCall, now: float) -> None:
-        assert call.deadline is not None
         self._note_overload(now, call.deadline - call.made)
         del self.waiting[call]
-        call.fail(Overloaded(TOO_BUSY))
-        call.let_go()
+        call.abandon(Overloaded(TOO_BUSY))
 
     def _choose(self, now: float) -> ServiceCall | None:
         """The call that should go next, if any should yet."""
@@ -286,7 +300,7 @@ class Line(Waiter):
         while len(waiting) > 1 and self._is_too_late(call, now):
             self._refuse(call, now)
             call = next(iter(waiting))
-        patience = self._deadline(call, now) - call.made
+        patience = call.deadline - call.made
         if patience == inf and now < self._giving_up_until and len(self._patience) >= _ENOUGH:
             patience = median_low(self._patience)
             if patience / 2 < now - call.made < 1.1 * max(self._patience):
@@ -298,8 +312,7 @@ class Line(Waiter):
 
     def _is_too_late(self, call: ServiceCall, now: float) -> bool:
         """Whether it would probably be abandoned, if it were begun now."""
-        deadline = self._deadline(call, now)
-        allowed, left = deadline - call.made, deadline - now
+        allowed, left = call.deadline - call.made, call.deadline - now
         if len(self._durations) < _ENOUGH or left > max(self._durations) + _LATER:
             return False
         # A call that takes longer than is allowed is lost whenever it begins.
@@ -310,5 +323,5 @@ class Line(Waiter):
     def _backlog_seconds(self) -> float:
         """How long calls wait for their key's turn in a pool, where they cannot be chosen among."""
         pools = self.run.pools
-        backlog = sum(p.backlogged / max(p.size - p.idle, 1) for p in pools if p.backlogged)
+        backlog = sum(p.turns.count / max(p.size - p.idle, 1) for p in pools)
         return backlog and backlog * min(self._durations, default=0)

@@ -61,7 +61,7 @@ def _element(element: Element, on_error: OnError) -> Element:
     if not isinstance(element, Use) or (call := element.call) is None:
         return element
     if (own_way := call.declaration.guarded) is not None:
-        return replace(element, call=replace(call, args=own_way(guarded, on_error, *call.args)))
+        return replace(element, call=own_way(call, guarded, on_error))
     return replace(element, call=_guard([call], on_error))
 
 

@@ -8,18 +8,16 @@ from collections.abc import Iterator
 from math import inf
 from typing import Final
 
-from ...backend.deadlines import deadline_of
-from ...backend.inspection import has_children
 from ...backend.loop import Alarm
 from ...core.link import EMPTY
 from ...core.run import Run
 from ...core.stage import Stage
-from ...core.stalls.analysis import is_users
+from ...core.stalls.analysis import holders_of
 from ...core.states import State
 from ...core.waiting import Bell
 from ...graph.declaration import Delay
 from ...log import Logger, RareWarnings
-from .admission import Line
+from .admission import Admission
 from .calls import ServiceCall
 
 log = Logger("pipeflow.service")
@@ -27,12 +25,11 @@ log = Logger("pipeflow.service")
 DOUBT_SECONDS: Final = 2.0
 
 
-async def wait_from_within(run: Run, line: Line, call: ServiceCall) -> None:
+async def wait_from_within(run: Run, line: Admission, call: ServiceCall) -> None:
     """Wait until `call` is woken, in a task that has the context of one of the flow's stages."""
     loop, current = run.dispatcher.loop, run.dispatcher.current
-    task = loop.current_task()
     for stage in run.root.all_stages() if current is None else [current]:
-        if stage.task is task:
+        if stage.task is loop.current_task():
             return await _wait_as(stage, line, call)
     # A stage has started this task, and may or may not be waiting for it.
     doubts = Alarm(loop, lambda: look(line.taken))
@@ -56,10 +53,9 @@ async def wait_from_within(run: Run, line: Line, call: ServiceCall) -> None:
         doubts.cancel()
 
 
-async def _wait_as(stage: Stage, line: Line, call: ServiceCall) -> None:
+async def _wait_as(stage: Stage, line: Admission, call: ServiceCall) -> None:
     def answerers() -> Iterator[Stage]:
-        is_timed = (call.deadline or inf) < inf or deadline_of(stage.task, stage.coroutine) < inf
-        if is_timed or has_children(stage.task, stage.coroutine):
+        if call.deadline < inf:
             return
         if holders := list(_holders(stage.pipeline.run, call)):
             yield from holders
@@ -76,11 +72,8 @@ async def _wait_as(stage: Stage, line: Line, call: ServiceCall) -> None:
 
 def _holders(run: Run, call: ServiceCall) -> Iterator[Stage]:
     """The stages that must act before the call can go further."""
-    for stage in run.root.all_stages():
-        claims = [link.claim for link in stage.inputs if link.claim is not None]
-        claims += stage.hand.own() if stage.hand else []
-        if any(call in claim.receipts() for claim in claims):
-            # A buffer wakes for more input too, but only the stages after it can move the call on.
-            is_buffer = stage.node.call.delay is Delay.MAYBE_ANY and not is_users(stage)
-            onward = [k.consumer for k in stage.outputs if is_buffer and k.record is not EMPTY]
-            yield from [end.owner for end in onward if end is not None] or [stage]
+    for stage in holders_of(run, [call]):
+        # A buffer wakes for more input too, but only the stages after it can move the call on.
+        is_buffer = stage.node.call.delay is Delay.MAYBE_ANY and stage.node.call.declaration.stepped
+        onward = [k.consumer for k in stage.outputs if is_buffer and k.record is not EMPTY]
+        yield from [end.owner for end in onward if end is not None] or [stage]

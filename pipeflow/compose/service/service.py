@@ -13,6 +13,7 @@ from functools import partial
 from threading import get_ident
 from typing import Any, Final, Generic, TypeVar
 
+from ...arguments import check_count
 from ...core.io import IO
 from ...core.lifecycle import Life
 from ...core.link import EMPTY
@@ -27,7 +28,7 @@ from ...graph.declaration import OUTPUT
 from ...graph.graph import Connector, Graph, Port
 from ...log import Logger
 from ..supervision import supervised
-from .admission import Line
+from .admission import Admission
 from .calls import CallerLeft, Overloaded, ServiceCall, ServiceClosed
 from .guards import counted, guarded
 from .reentry import wait_from_within
@@ -63,7 +64,9 @@ class Service(Generic[In, Out]):
     def _attach(self, run: Run) -> None:
         if not hasattr(self, "run"):
             self.run, self._sleep = run, run.dispatcher.loop.sleep
-            self._line = Line(run, self._graph)
+            self._line = Admission(run, self._graph)
+            [calls] = run.root.stages
+            calls.on_cancel = lambda: self._close("it was cancelled")
             self._base = run.context.copy()  # the variables of the block that started it
             self._base.run(self._within.set, True)
             self._inherited = list(self._base.items())
@@ -106,7 +109,7 @@ class Service(Generic[In, Out]):
             raise ValueError(f"the record had {len(call.results)} results: use call_all for that")
         if call.reached_end and self._ends_in_sink:
             return None  # type: ignore[return-value]
-        hint = "; a stage that is a sink says so with io.delivered()" * self._ends_in_sink
+        hint = "; a stage that is a sink says so with io.delivered()" if self._ends_in_sink else ""
         raise Dropped(f"the record had no result{hint}")
 
     async def call_all(self, record: In, *, timeout: float | None = None) -> list[Out]:
@@ -140,18 +143,15 @@ class Service(Generic[In, Out]):
             raise RuntimeError("a service must be called in the event loop that it runs in")
         if timeout is not None:
             line.check_time(timeout)
-        call = kind(line, record)
-        call.sleep = self._sleep
         if context := copy_context():
             for variable, value in self._inherited:
                 if variable not in context:
                     context.run(variable.set, value)
-            call.context = context
-            if self._within.get():
-                call.sleep = partial(wait_from_within, self.run, line)
-                call.bypass_pools()
-        else:
-            call.context = self._base.copy()
+        call = kind(line, record, context or self._base.copy())
+        call.sleep = self._sleep
+        if context and self._within.get():
+            call.sleep = partial(wait_from_within, self.run, line)
+            call.bypass_pools()
         if kind is StreamCall:
             call.bypass_pools()
         line.join(call, timeout)
@@ -208,8 +208,7 @@ class _Streaming(Generic[Out]):
 async def serve(
     flow: Flow[In, Out], *, grace: float | None, plain: bool | Mode, max_calls: int
 ) -> AsyncIterator[Service[In, Out]]:
-    if max_calls < 1:
-        raise ValueError("max_calls must be at least 1")
+    check_count("max_calls", max_calls)
     if not flow.graph.takes_input:
         raise SpecError("the flow of a service must take input: its records come from its callers")
     service = Service(flow, max_calls)
@@ -272,7 +271,7 @@ class _Results(Waiter):
             return
         if type(claim) is ServiceCall:
             claim.results.append(record)
-            claim.reached_end = True
+            claim.reach_end()
         elif type(claim) is StreamCall and len(claim.unread) < READ_AHEAD:
             claim.put(record)
         elif claim is not None:

@@ -25,8 +25,8 @@ class StreamCall(ServiceCall, Generic[Out]):
     __slots__ = ("_has_left", "_is_reading", "on_room", "unread")
     bypass: Bypass
 
-    def __init__(self, line: Owner, record: Any) -> None:
-        super().__init__(line, record)
+    def __init__(self, line: Owner, record: Any, context: Context) -> None:
+        super().__init__(line, record, context)
         self._has_left = self._is_reading = False
         self.unread: deque[Out] = deque()
         self.on_room: Callable[[], None] | None = None
@@ -45,13 +45,7 @@ class StreamCall(ServiceCall, Generic[Out]):
             elif len(self.unread) >= READ_AHEAD:
                 self.bypass.is_full = True
 
-    def _settle(self) -> None:
-        super()._settle()
-        self._make_room()
-
-    _finish = _settle
-
-    def _make_room(self) -> None:
+    def make_room(self) -> None:
         self.bypass.is_full = False
         self.bypass.release()
         on_room, self.on_room = self.on_room, None
@@ -78,7 +72,7 @@ class StreamCall(ServiceCall, Generic[Out]):
                 self.resume, self._is_reading = None, False
         result = unread.popleft()
         if (self.bypass.is_full or self.on_room) and len(unread) <= READ_AHEAD // 2:
-            self._make_room()
+            self.make_room()
         return result
 
     def leave(self) -> None:
@@ -87,7 +81,7 @@ class StreamCall(ServiceCall, Generic[Out]):
         self.wake()
         if not self.settled and self.line.withdraw(self):
             self.line.note_giving_up(self)
-        self._make_room()
+        self.make_room()
         _cancel_work(self.line.run, self, {})
 
 
@@ -100,7 +94,7 @@ def _cancel_work(run: Run, call: ServiceCall, before: Progress) -> None:
     A function of one record has nothing to lose. A `@pf.stage` may, so it is restarted only if it
     is still at work on the same record when it is next looked at.
     """
-    if not (call._count and run.root.running):
+    if not (call.has_shares and run.root.running):
         return
     progress: Progress = {}
     for pipeline in _supervised_for(run.root, call.context):
@@ -118,7 +112,7 @@ def _supervised_for(root: Subpipeline, context: Context) -> list[Subpipeline]:
     for pipeline in pipelines:
         pipelines += pipeline.children
         if pipeline.isolated and pipeline.issuer and pipeline.issuer.call.declaration.hidden:
-            claims = [claim for s in pipeline.stages if s.hand for claim in s.hand.own()]
+            claims = [claim for stage in pipeline.stages for claim in stage.claims()]
             if claims and not pipeline.cancelled and all(c.context is context for c in claims):
                 found.append(pipeline)
     return found

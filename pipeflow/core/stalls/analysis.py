@@ -1,58 +1,67 @@
 """Finding the stages that can never go on.
 
-A stage is live if it runs, awaits something other than `io`, has a deadline, has other tasks
-that may use its `io`, or waits on a live stage. The rest are stalled. For the engine's own stages
-that is certain. Of a stage whose `io` is in a user's hands, it is a guess.
+A stage is live if it runs, awaits something other than `io`, has a deadline, or waits on a live
+stage. The rest are stalled. That is certain, unless other code could still end one of their waits:
+a task or a timer that the stage has started, or whoever has its cancel scope or its holds.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from math import inf
+from typing import Any
 
 import anyio
 
-from ...backend.inspection import has_children, has_timeout, is_known_elsewhere, keepers_of_scopes
+from ...backend.inspection import has_other_actors, has_timeout
+from ..receipts import Claim
 from ..stage import Stage
+from ..states import State
 from ..waiting import Sleeper
 
 Waits = dict[Stage, list[Stage | None]]
 
 
-def stalled_among(
-    stages: Iterable[Stage], may_wake: Callable[[Stage], bool], *, trust_shared: bool = True
-) -> list[Stage]:
-    """Those of `stages` that wait only on one another. `may_wake` has the last word."""
-    waits = {stage: waits_on(stage, trust_shared=trust_shared) for stage in stages}
-    return _closed({stage: [] if may_wake(stage) else waits[stage] for stage in _closed(waits)})
+def stalled_among(stages: Iterable[Stage], *may_wake: Callable[[Stage], bool]) -> list[Stage]:
+    """Those of `stages` that wait only on one another, but for any that one of `may_wake` frees."""
+    waits = {stage: waits_on(stage) for stage in stages}
+    stuck = _closed(waits)
+    return _closed({s: [] if any(test(s) for test in may_wake) else waits[s] for s in stuck})
 
 
-def is_users(stage: Stage) -> bool:
-    """Whether code that we cannot see has its `io`, or one of its holds."""
-    declaration = stage.node.call.declaration
-    if not declaration.stepped:
-        return True
-    has_holds = stage.hand is not None and bool(stage.hand.holds)
-    return has_holds and not declaration.function.__module__.startswith("pipeflow.")
+def certain_among(stages: Iterable[Stage], *may_wake: Callable[[Stage], bool]) -> list[Stage]:
+    stalled = stalled_among(stages, *may_wake, _may_be_woken_by_others)
+    bells = (stage.awaiting[1] for stage in stalled if stage.awaiting)
+    if any(bell and bell.reason in (State.RECEIPTS, State.POOL, State.CALL) for bell in bells):
+        return stalled_among(stalled, _has_given_out_holds)
+    return stalled
 
 
-def has_scope_deadline(stage: Stage) -> bool:
-    if stage.host is None or stage.innermost_scope() is stage.quiet_scope:
+def has_users_frames(stage: Stage) -> bool:
+    """Whether it waits within code that is not a built-in's."""
+    bell = stage.awaiting and stage.awaiting[1]
+    return not stage.node.call.declaration.stepped or (bool(bell) and bell.reason == State.CALL)  # type: ignore[union-attr]
+
+
+def has_deadline(stage: Stage) -> bool:
+    if stage.task is None:
         return False
-    return stage.dispatcher.as_task(stage.task, anyio.current_effective_deadline) != inf
-
-
-def seems_alive(stage: Stage) -> bool:
-    """Search for anything of the user's that could wake the stage. This is slow."""
-    if not is_users(stage):
-        return False
-    if stage.task is not None and (has_scope_deadline(stage) or has_timeout(stage.task)):
+    is_scoped = stage.host is not None and stage.has_entered_scope()
+    if is_scoped and stage.dispatcher.as_task(stage.task, anyio.current_effective_deadline) != inf:
         return True
-    holds = stage.hand.holds if stage.hand else ()
-    things = [stage.io, *keepers_of_scopes(stage.coroutine), *holds]
-    stage.shared = has_children(stage.task, stage.coroutine) or is_known_elsewhere(
-        things, stage.coroutine
-    )
-    return stage.shared
+    return has_users_frames(stage) and has_timeout(stage.coroutine)
+
+
+def _may_be_woken_by_others(stage: Stage) -> bool:
+    if stage.shared or not has_users_frames(stage):
+        return stage.shared
+    return stage.has_entered_scope() or has_other_actors(stage.task, stage.coroutine)
+
+
+def _has_given_out_holds(stage: Stage) -> bool:
+    """A built-in with no effects has holds only in order to write its records later."""
+    kind = stage.node.call.declaration
+    is_private = kind.stepped and (kind.keeps_receipts or not (kind.effects or kind.outputs == 0))
+    return stage.shares is not None and bool(stage.shares.holds) and not is_private
 
 
 def _closed(waits: Waits) -> list[Stage]:
@@ -82,15 +91,11 @@ def closed_in_steps(waits: Waits) -> Generator[None, None, list[Stage]]:
     return [stage for stage in waits if stage not in live]
 
 
-def waits_on(stage: Stage, *, trust_shared: bool = True) -> list[Stage | None]:
+def waits_on(stage: Stage) -> list[Stage | None]:
     """The stages of which any one could wake `stage`. Empty if it needs none of them."""
     waiter, bell, deadline = stage.awaiting or (stage, None, inf)
-    if stage.shared:
-        if trust_shared:
-            return []
-    elif not waiter.parked or (isinstance(waiter, Sleeper) and waiter.interrupted()):
-        return []
-    if deadline != inf:
+    is_awake = not waiter.parked or (isinstance(waiter, Sleeper) and waiter.interrupted())
+    if (is_awake and not stage.shared) or deadline != inf:
         return []
     if bell is not None:
         return [getattr(each, "_stage", each) for each in bell.ringers()] if bell.ringers else []
@@ -98,3 +103,11 @@ def waits_on(stage: Stage, *, trust_shared: bool = True) -> list[Stage | None]:
     ends = [link.producer for link in stage.inputs if link.reader or (watching and link.watched)]
     ends += [link.consumer for link in stage.outputs if link.writer]
     return [None if end is None else end.owner for end in ends]
+
+
+def holders_of(run: Any, wanted: Collection[Claim]) -> Iterator[Stage]:
+    """The stages that have a share in any of these receipts, or such a record on an input."""
+    for stage in run.root.all_stages():
+        claims = [link.claim for link in stage.inputs if link.claim is not None] + stage.claims()
+        if any(receipt in wanted for claim in claims for receipt in claim.receipts()):
+            yield stage

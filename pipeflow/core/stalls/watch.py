@@ -14,10 +14,10 @@ from ..states import StageState
 from ..subpipeline import Subpipeline
 from .analysis import (
     Waits,
+    certain_among,
     closed_in_steps,
-    has_scope_deadline,
-    is_users,
-    seems_alive,
+    has_deadline,
+    has_users_frames,
     stalled_among,
     waits_on,
 )
@@ -33,7 +33,7 @@ class StallWatch:
 
     What a sweep sees is of many moments, so it only names suspects. A stall does not change, so it
     is always among them; and they are then judged at one moment. A wrong report would kill a
-    healthy service, so one that rests on a guess is made only of what has not moved for a sweep.
+    healthy service, so users' stages are judged only when they have not moved for a whole sweep.
     """
 
     def __init__(
@@ -72,25 +72,20 @@ class StallWatch:
         for pipeline in pipelines:
             pipelines += pipeline.children
             for stage in list(pipeline.stages):
-                waits[stage] = waits_on(stage, trust_shared=False)
+                waits[stage] = waits_on(stage)
                 yield
         suspects = yield from closed_in_steps(waits)
         self.judge(suspects)
-        seen = {stage: (stage.counts(), stage.hand and len(stage.hand.holds)) for stage in suspects}
+        seen = {s: (s.counts(), s.shares and len(s.shares.holds)) for s in suspects}
         unmoved = [stage for stage in suspects if self._last_seen.get(stage) == seen[stage]]
         self._last_seen = seen
-        self._judge_guess(unmoved)
-        self._mention_doubt(unmoved)
+        self._report(certain_among(unmoved, has_deadline))
+        self._warn(unmoved)
 
     def judge(self, suspects: Iterable[Stage]) -> None:
         """Report the stalls among `suspects` that are certain."""
-        if self._root.run.mode.patient:
-            self._report(stalled_among(suspects, is_users))
-        else:
-            self._judge_guess(suspects)
-
-    def _judge_guess(self, suspects: Iterable[Stage]) -> None:
-        self._report(stalled_among(suspects, seems_alive))
+        doubt = has_users_frames if self._root.run.mode.patient else has_deadline
+        self._report(certain_among(suspects, doubt))
 
     def _report(self, stalled: list[Stage]) -> None:
         """Fail the innermost pipeline that holds a whole stall, whose caller may cope."""
@@ -100,19 +95,17 @@ class StallWatch:
                 within[pipeline].append(stage)
         for pipeline in sorted(within, key=lambda pipeline: -pipeline.depth):
             # Asked afresh: the failure of an inner one may have freed these.
-            if stalled_among(within[pipeline], has_scope_deadline):
+            if stalled_among(within[pipeline], has_deadline):
                 # With its callers and all that wait behind it, although of those we cannot be sure.
                 outer = [stage for each in pipeline.lineage()[:0:-1] for stage in each.stages]
-                shown = stalled_among([*outer, *pipeline.all_stages()], has_scope_deadline)
-                states = self._states(shown)
-                pipeline.fail(Stalled(states, self._advise(states)))
+                pipeline.fail(self._error([*outer, *pipeline.all_stages()]))
 
-    def _mention_doubt(self, unmoved: list[Stage]) -> None:
-        """A stage with several tasks may have one that will act, so we can only log its stall."""
-        if not self._has_warned and any(stage.shared for stage in unmoved):
-            stalled = stalled_among(unmoved, has_scope_deadline, trust_shared=False)
-            if any(stage.shared for stage in stalled):
-                self._has_warned = True
-                log.warning(
-                    "the pipeline may have stalled", stages=[*map(str, self._states(stalled))]
-                )
+    def _error(self, stages: list[Stage]) -> Stalled:
+        states = self._states(stalled_among(stages, has_deadline))
+        return Stalled(states, self._advise(states))
+
+    def _warn(self, unmoved: list[Stage]) -> None:
+        """What is left is not certain: other code could still end it."""
+        if not self._has_warned and stalled_among(unmoved, has_deadline):
+            self._has_warned = True
+            log.warning("the pipeline may have stalled", report=str(self._error(unmoved)))

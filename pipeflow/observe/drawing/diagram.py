@@ -6,8 +6,8 @@ from heapq import heappop, heappush
 from typing import NamedTuple
 
 from ...compose.pool.building import POOL
-from ...compose.pool.dealer import PoolSettings
-from ...compose.pool.recursion import CHILDREN, Loop
+from ...compose.pool.recursion import CHILDREN, Recursion
+from ...compose.pool.settings import PoolSettings
 from ...graph.declaration import DISCARD
 from ...graph.graph import Connector, Graph, Node, Port
 from .._words import title
@@ -171,7 +171,7 @@ def _add_pool(
     """The first process in full and one box for all the others."""
     size = f"{plan.processes:,}" + f" to {plan.limit:,}" * (plan.limit > plan.processes)
     pool = Group(f"pool of {size} process{'es' * (plan.limit > 1)}", outer)
-    is_loop = isinstance(plan.make_dealer, Loop)
+    is_loop = isinstance(plan.make_dealer, Recursion)
     first = deal = diagram.add("elastic" if is_loop else "deal", pool)
     if is_loop:
         diagram.loops.append(first)

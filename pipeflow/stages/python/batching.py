@@ -8,10 +8,9 @@ from typing_extensions import TypeVar
 
 from ...compose.calls.batches import BatchCalls
 from ...compose.calls.calling import Caller
-from ...compose.calls.gathering import write_timed_batches
 from ...compose.calls.items import listed_if_ordered
 from ...compose.calls.settings import CallSettings, Options
-from ...extend import IO, Regroup, Work, builtin, named
+from ...extend import IO, Flush, Gathered, Regroup, Work, builtin, named
 from ...flow import Flow
 from ...flow_types import AnyBatches, Batches
 from .functions import name_of
@@ -126,29 +125,56 @@ def _check(size: int, within: float | None) -> None:
         raise ValueError(f"within is a number of seconds, or None, not {within!r}")
 
 
-@builtin("batch", delay=lambda size, within: batch_delay(within), batches=True, in_specs=False)
+@builtin(
+    "batch",
+    delay=lambda size, within: batch_delay(within),
+    batches=True,
+    flushes=True,
+    in_specs=False,
+)
 def _batch(size: int, within: float | None) -> Work[Any, list[Any]]:
-    records: list[Any] = []
-
-    def add(record: Any) -> Iterable[list[Any]]:
-        records.append(record)
-        return flush() if len(records) == size else ()
-
-    def flush() -> Iterable[list[Any]]:
-        nonlocal records
-        full, records = records, []
-        return (full,) if full else ()
-
     if within is None:
-        return Regroup(add, flush, lambda: records)
-    wait = max(within, SHORTEST_WAIT)
-    return lambda io: write_timed_batches(io, size, wait)
+        return _Batches(size)
+    return lambda io: _write_timed_batches(io, size, max(within, SHORTEST_WAIT))
+
+
+class _Batches(Regroup[Any, list[Any]]):
+    def __init__(self, size: int) -> None:
+        records: list[Any] = []
+
+        def add(record: Any) -> Iterable[list[Any]]:
+            records.append(record)
+            return flush() if len(records) == size else ()
+
+        def flush() -> Iterable[list[Any]]:
+            nonlocal records
+            full, records = records, []
+            return (full,) if full else ()
+
+        super().__init__(add, flush, lambda: records)
+
+    async def route(self, io: IO[Any, list[Any]]) -> None:
+        while True:
+            try:
+                return await super().route(io)
+            except Flush:
+                batches = self.finish()
+            for records in batches:
+                await io.output(records)
+            io.release()
+
+
+async def _write_timed_batches(io: IO[Any, list[Any]], size: int, within: float) -> None:
+    while await (batch := Gathered(io)).fill(1):
+        await batch.fill(size, io.now() + within)
+        await io.output(batch.records, holds=batch.hold())
 
 
 @builtin(
     "map_batch",
     delay=lambda settings, size, within, *_: batch_delay(within),
     needs=CallSettings.needs,
+    flushes=True,
     discards_output=True,
     in_specs=False,
 )

@@ -12,12 +12,12 @@ from collections.abc import (
     Iterator,
 )
 from contextlib import aclosing, nullcontext
-from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
+from typing import TYPE_CHECKING, Any, Final, Literal, Unpack, overload
 
 from typing_extensions import TypeVar
 
 from ...compose.calls.items import ItemReader
-from ...extend import IO, Delay, Map, Select, Source, builtin, named
+from ...extend import IO, Delay, Map, Select, Source, Traits, builtin, named
 from ...flow import Flow
 from ...flow_types import Selection
 from ...graph.steps import ExpandInParts
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 A = TypeVar("A", bound=Any, default=Any)
 B = TypeVar("B", default=Any)
+Keeps = bool | Literal["until_yield"]
 
 
 def name_of(function: object) -> str:
@@ -203,30 +204,39 @@ class _Held:
         return record
 
 
-@builtin(
-    "transform",
-    delay=lambda function, keeps: Delay.SOME if keeps else Delay.UNKNOWN,
-    stepped=False,
-    effects=True,
-    discards_output=True,
-    in_specs=False,
-)
-async def _transform(io: IO[Any, Any], function: Callable[..., Any], keeps: bool) -> None:
+async def _transform(io: IO[Any, Any], function: Callable[..., Any], keeps: Keeps) -> None:
     async with aclosing(function(_Held(io) if keeps else io.records(0))) as results:
         async for result in results:
             await io.output(result)
-            io.release()
+            if keeps == "until_yield":
+                io.release()
+
+
+_TRAITS: Final[Traits] = {
+    "delay": lambda function, keeps: Delay.SOME if keeps else Delay.UNKNOWN,
+    "stepped": False,
+    "effects": True,
+    "discards_output": True,
+    "in_specs": False,
+}
+_passing = builtin("transform", **_TRAITS)(_transform)
+_keeping = builtin("transform", **_TRAITS | {"keeps_receipts": True})(_transform)
 
 
 def transform(
-    function: Callable[[AsyncIterator[A]], AsyncIterator[B]], *, keeps: bool = False
+    function: Callable[[AsyncIterator[A]], AsyncIterator[B]], *, keeps: Keeps = False
 ) -> Flow[A, B]:
     """A stage from an async generator function, which is given its input as an async iterator.
 
-    What it yields belongs to the record that it took last. If it gathers records, say `keeps`: then
-    what it yields belongs to all those taken since it last yielded, and their receipts wait for it.
+    What it yields belongs to the record that it took last. If it gathers records, say `keeps=True`:
+    then the receipts of all that it has taken wait until it ends. With `keeps="until_yield"` it
+    promises that each thing it yields completes all that it has taken, which need wait no longer.
     """
+    if keeps not in (False, True, "until_yield"):
+        raise ValueError(f'keeps is False, True or "until_yield", not {keeps!r}')
     name = name_of(function)
     if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
         raise TypeError(f"pf.transform needs an async function that yields, and {name} is not one")
-    return named(_transform(function, keeps), f"transform({name})")
+    if keeps is True:
+        return named(_keeping(function, keeps), f"transform({name}, keeps=True)")
+    return named(_passing(function, keeps), f"transform({name})")

@@ -6,10 +6,9 @@ from typing import Any, cast, overload
 
 from typing_extensions import TypeVar
 
-from ...compose.enclosing import calls_in
 from ...compose.pool.building import special_pool
 from ...errors import EndOfFile, SpecError
-from ...extend import IO, Delay, Traffic, as_flow, builtin
+from ...extend import IO, Traffic, as_flow, builtin
 from ...flow import Flow, Label, call_of, label, pipe
 from ...flow_types import Selection
 from ...graph.graph import Port
@@ -56,12 +55,13 @@ def tee(*flows: Flow[A, Any] | str) -> Selection[A]:
     effects=True,
     retries=True,
     ends_with_output=True,
+    discards_output=True,
     in_specs=False,
     traffic=Traffic("each", first=1),
 )
 async def _fanout(io: IO[A, A]) -> None:
     """The primary output comes last, so no record passes on that the other flows have not seen."""
-    others, is_last = range(1, io.streams), not io.connected()
+    others = range(1, io.streams)
     async for record in io:
         for stream in others:
             try:
@@ -69,10 +69,7 @@ async def _fanout(io: IO[A, A]) -> None:
                     await io.output(record, stream)
             except EndOfFile:
                 pass
-        if is_last:
-            io.delivered()
-        else:
-            await io.output(record)
+        await io.output(record)
 
 
 @overload
@@ -109,10 +106,8 @@ def branch(
     if not (ordered and flow.delays) or any(map(_is_sink, ways)):
         return flow
     # A pool knows which record each result came of, and puts them back in order.
-    delays = {call.delay for call in calls_in(flow.graph.nodes)}
-    needs_input = not delays <= {Delay.NONE, Delay.MAYBE_ONE, Delay.MAYBE_ANY}
     name = f"branch({name_of(test)})"
-    return special_pool(flow, 1, name, restarts=False, may_need_input=needs_input)
+    return special_pool(flow, 1, name, restarts=False)
 
 
 def _faninany() -> Label[Any, Any]:

@@ -14,7 +14,7 @@ from ...declare import Traits
 from ...errors import EndOfFile
 from ...extend import IO, Delay, Hold, Map, Place, Placed, Select, Work, builtin
 from ...flow import Flow
-from ...graph.steps import NOTHING, ExpandInParts
+from ...graph.steps import ExpandInParts
 
 _TRAITS: Final[Traits] = {
     "delay": lambda settings, *_: Delay.MAYBE_ANY if settings.executor else Delay.NONE,
@@ -42,23 +42,11 @@ def with_options(
 
 
 def _calling(settings: CallSettings, write: Write) -> Callable[[IO[Any, Any]], Awaitable[None]]:
-    """The work of a stage that is not a step."""
+    """The work of a stage that has an executor."""
 
     async def run(io: IO[Any, Any]) -> None:
         async with Caller(io, settings).opened() as caller:
-            if settings.executor:
-                await ReadingAhead(caller, write).run()
-                return
-            async for record in io:
-                if caller.is_held_back:
-                    await caller.wait_until_open()
-                result, error = await caller.attempt(record, caller.stage.record_context())
-                if error is None:
-                    caller.note_success()
-                else:
-                    result = await caller.recover(record, error)
-                if result is not NOTHING:
-                    await write(io, record, result, io.hold())
+            await ReadingAhead(caller, write).run()
 
     return run
 
@@ -91,7 +79,7 @@ def _filter(settings: CallSettings) -> Placed[Any, Any]:
                     raise
             hold.release()
 
-        if settings.executor or any(place.outputs[1:]):
+        if settings.executor:
             return _calling(settings, route)
         return Select(settings.function, awaits=True, open=_opener(settings, place), recovers=True)
 

@@ -8,9 +8,8 @@ from typing import Any, Final, cast
 
 from typing_extensions import TypeVar
 
-from ...compose.calls.gathering import sift
 from ...errors import EndOfFile
-from ...extend import IO, Delay, Hold, builtin, named
+from ...extend import IO, Delay, Flush, Hold, builtin, named, sift
 from ...flow import Flow
 from ...flow_types import Selection
 from .keys import Key, check_limit, keyed
@@ -58,7 +57,7 @@ def batch_delay(within: float | None) -> Delay:
     return Delay.SOME if within is None else Delay.MAYBE_ANY
 
 
-@builtin("debounce", delay=Delay.MAYBE_ANY, in_specs=False)
+@builtin("debounce", delay=Delay.MAYBE_ANY, flushes=True, in_specs=False)
 async def _debounce(io: IO[Any, Any], seconds: float, is_keyed: bool, max_keys: int) -> None:
     waiting: Waiting = OrderedDict()
     seconds = max(seconds, SHORTEST_WAIT)
@@ -70,7 +69,13 @@ async def _debounce(io: IO[Any, Any], seconds: float, is_keyed: bool, max_keys: 
         waiting[key] = _Kept(io.now() + seconds, record, [io.hold()])
 
 
-@builtin("batch", delay=lambda size, within, _: batch_delay(within), batches=True, in_specs=False)
+@builtin(
+    "batch",
+    delay=lambda size, within, _: batch_delay(within),
+    batches=True,
+    flushes=True,
+    in_specs=False,
+)
 async def _batch(io: IO[Any, Any], size: int, within: float | None, max_keys: int) -> None:
     waiting: Waiting = OrderedDict()
     seconds = inf if within is None else max(within, SHORTEST_WAIT)
@@ -107,12 +112,14 @@ async def _next_record(io: IO[Any, Any], waiting: Waiting, max_keys: int) -> Any
             continue
         try:
             return await io.read(0, timeout)
+        except (EndOfFile, Flush) as end:
+            reason = end
         except TimeoutError:
-            pass
-        except EndOfFile:
-            while waiting:
-                await _write(io, waiting.popitem(last=False)[1])
-            raise
+            continue
+        while waiting:
+            await _write(io, waiting.popitem(last=False)[1])
+        if isinstance(reason, EndOfFile):
+            raise reason
 
 
 async def _write(io: IO[Any, Any], kept: _Kept) -> None:

@@ -6,9 +6,9 @@ from typing import Any, Final
 from typing_extensions import TypeVar
 
 from ...compose.enclosing import calls_in
-from ...compose.keys import check_key_function
+from ...compose.keys import check_key_function, check_per_key
 from ...compose.pool.building import special_pool
-from ...compose.pool.recursion import Loop, children_of, without_tickets
+from ...compose.pool.recursion import Recursion, children_of, without_tickets
 from ...extend import IO, Delay, builtin, named, supervised
 from ...flow import Flow, pipe
 from .functions import name_of
@@ -28,6 +28,8 @@ def recurse(
     processes: int = 1,
     *,
     key: Callable[[A], Hashable] | None = None,
+    per_key: int | None = None,
+    unique: Callable[[A], Hashable] | None = None,
     max_keys: int = MAX_KEYS,
     max_waiting: int = MAX_WAITING,
 ) -> Flow[A, B]:
@@ -36,16 +38,22 @@ def recurse(
     It ends when its input has ended and nothing is left in the loop. Results come as they are
     ready, and a record's receipts wait for all its descendants. `children` may be plain or async.
 
-    With `key`, a plain function, a record goes in only if none with its key has before. Each call
-    of a service has keys of its own. More than `max_keys` keys, or more than `max_waiting` records
-    waiting for a process, are an error.
+    With `unique`, a plain function, a record goes in only if none with the same value has before.
+    Each call of a service has values of its own. More than `max_keys` values, or more than
+    `max_waiting` records waiting for a process, are an error.
+
+    With `key` and `per_key`, at most that many records of one key, such as a host, are worked on at
+    once; `unique` is then by default the record itself. A `key` alone does the work of `unique`.
     """
-    if key is not None:
-        check_key_function(key)
+    for function in filter(None, [key, unique]):
+        check_key_function(function)
+    check_per_key(per_key, key)
+    if unique is None:
+        key, unique = (None, key) if per_key is None else (key, _itself)
     check_limit("processes", processes)
     check_limit("max_keys", max_keys)
     check_limit("max_waiting", max_waiting)
-    loop = Loop(key, max_keys, max_waiting)
+    loop = Recursion(unique, max_keys, max_waiting)
     process = pipe(flow)
     if any(
         call.delay in (Delay.ONE, Delay.SOME, Delay.ALL) for call in calls_in(process.graph.nodes)
@@ -56,7 +64,15 @@ def recurse(
     if process.delays:
         process |= without_tickets()
     name = f"recurse({processes})"
-    return special_pool(process, processes, name, ordered=False, make_dealer=loop)
+    turns = {"key": key, "per_key": per_key or 1}
+    return special_pool(process, processes, name, ordered=False, make_dealer=loop, **turns)
+
+
+def _itself(record: Any) -> Hashable:
+    if not isinstance(record, Hashable):
+        kind = type(record).__name__
+        raise TypeError(f"a {kind} cannot be told from those that came before: give unique=")
+    return record
 
 
 @builtin("until_pause", in_specs=False)

@@ -1,13 +1,13 @@
 """`source`, for an iterator that blocks."""
 
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable
 from contextvars import copy_context
 from typing import Any
 
 from ...compose.calls.equipment import provided
 from ...compose.calls.executors import Executor
 from ...compose.calls.items import ItemQueue
-from ...errors import EndOfFile, StageError
+from ...errors import StageError
 from ...extend import IO, Bell, Source, builtin
 from .reuse import length_of
 
@@ -18,17 +18,14 @@ def threaded_source(records: Any, executor: str) -> Source[Any]:
         raise ValueError(f'the executor can only be "thread", not {executor!r}')
     if hasattr(records, "__aiter__") and not isinstance(records, Iterable):
         raise TypeError("a thread reads plain iterables; an async one needs no executor")
-    return Source(lambda io: _blocks(io, records), asynchronous=True, stepped=True, blocks=True)
+    return Source(
+        lambda io: _blocks(io, records), asynchronous=True, stepped=True, blocks=True, drains=True
+    )
 
 
 async def _blocks(io: IO[Any, Any], records: Iterable[Any]) -> AsyncIterator[Iterable[Any]]:
     bell = Bell()
     queue = ItemQueue(bell.ring)
-
-    def ready() -> Iterator[Any]:
-        """A stop ends the source after this block, so it must have all that the thread has read."""
-        while queue.items:
-            yield from queue.take(last=io._stage.life.finishing)
 
     def fill(records: Iterable[Any]) -> None:
         queue.fill(iter(records))
@@ -37,13 +34,12 @@ async def _blocks(io: IO[Any, Any], records: Iterable[Any]) -> AsyncIterator[Ite
         reading = executor.submit(records, bell.ring, copy_context())
         try:
             while queue.items or not reading.done:
+                if io.input_cut:
+                    queue.close()  # The thread ends once it has the item that it is waiting for.
                 if queue.items:
-                    yield ready()
+                    yield queue.take()
                 else:
                     await io.wait(bell)
-        except EndOfFile:
-            yield ready()
-            raise
         finally:
             queue.close()
     if (error := reading.outcome[1]) is not None:

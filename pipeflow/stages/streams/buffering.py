@@ -8,7 +8,6 @@ from typing import Any, Final, TypeVar
 from ...errors import EndOfFile
 from ...extend import IO, Delay, Expand, Fold, Hold, Placed, Scanner, Traffic, Work, builtin, inline
 from ...spec.strings import check_number, read_string
-from .routing import shared
 
 T = TypeVar("T")
 
@@ -76,7 +75,7 @@ async def _batches(io: IO[Any, Any], copies: int | None, between: str) -> None:
     async def write_batch() -> None:
         for _ in range((copies or 1) - 1):
             for record, hold in zip(batch, holds, strict=True):
-                await io.output(record, holds=shared(hold))
+                await io.output(record, holds=hold.lend())
             await io.output(between, holds=())
         for record, hold in zip(batch, holds, strict=True):
             await io.output(record, holds=hold)

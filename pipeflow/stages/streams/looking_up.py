@@ -11,7 +11,7 @@ from ...spec.expression import RECORD, Code
 from ...spec.keys import KeyFunction, KeyLike, as_sort_keys, match_key, order_key, read_comparison
 from ..text.two_outputs import Outputs
 from .matching import read_roles, read_two_keys
-from .routing import listening, shared
+from .routing import listening
 
 T = TypeVar("T")
 
@@ -209,7 +209,7 @@ class _Lookup:
                 elif wants_matches:
                     for record, hold in arrange(((detail, NO_HOLD), self._with_holds(key))):
                         # A master is the answer to this detail, so it carries the receipts of both.
-                        holds = (io.hold(0), shared(hold)) if hold else io.hold(0)
+                        holds = (io.hold(0), hold.lend()) if hold else io.hold(0)
                         await io.output(record, holds=holds)
             except EndOfFile:
                 if not any(map(io.connected, range(3))):

@@ -1,12 +1,16 @@
 """`pool`: copies of a stage that work at once."""
 
+from dataclasses import replace
+from inspect import signature
 from typing import Any, Literal, TypeVar
 
 from ...compose.enclosing import calls_in
 from ...compose.pool.building import POOL_TRAFFIC
 from ...compose.pool.building import pool as pool_of
+from ...compose.supervision import Guard, OnError
 from ...extend import IO, Delay, Place, Placed, Scanner, Work, as_flow, builtin
-from ...flow import Flow, pipe
+from ...flow import Flow, call_of, pipe
+from ...graph.declaration import Call
 from ..files.stages import write_bytes, write_file
 from .routing import connector
 from .subroutines import check, read_flow, with_output
@@ -25,6 +29,13 @@ def _operands(scanner: Scanner) -> dict[str, Any]:
     }
 
 
+def _guarded(call: Call, guard: Guard, on_error: OnError) -> Call:
+    given = signature(call.declaration.function).bind(*call.args, **call.kwargs).arguments
+    pooled = call_of(pool_of(**given))
+    assert pooled.declaration.guarded is not None
+    return replace(pooled.declaration.guarded(pooled, guard, on_error), text=call.name)
+
+
 @builtin(
     "POOL",
     operands=_operands,
@@ -32,6 +43,7 @@ def _operands(scanner: Scanner) -> dict[str, Any]:
     effects=True,
     discards_output=True,
     inner=lambda flow, *args, **options: as_flow(flow),
+    guarded=_guarded,
     traffic=POOL_TRAFFIC,
 )
 def pool(

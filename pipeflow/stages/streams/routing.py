@@ -7,7 +7,6 @@ from typing import Any, Literal, TypeVar
 from ...errors import EndOfFile, SpecError
 from ...extend import (
     IO,
-    Hold,
     Place,
     Placed,
     Scanner,
@@ -51,11 +50,6 @@ def stream_number(name: int | str, place: Place) -> int:
             f"stream {name} is not defined: each further use of a stage's label adds one"
         )
     return number
-
-
-def shared(hold: Hold) -> Hold:
-    """For an output that is to carry the receipts of `hold`, and leave them held."""
-    return Hold(None, hold.claim) if hold.claim else hold
 
 
 def connector(stream: int = 0, side: str | None = None) -> Flow[Any, Any]:

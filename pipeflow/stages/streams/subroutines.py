@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
+from ...compose.supervision import Guard, OnError
 from ...errors import SpecError
 from ...extend import IO, Delay, Place, Placed, Scanner, Traffic, Work, builtin
-from ...flow import Flow, flow_of, pipe
-from ...graph.declaration import INPUT, OUTPUT
+from ...flow import Flow, call_of, flow_of, pipe
+from ...graph.declaration import INPUT, OUTPUT, Call
 from ...graph.graph import Connector, Graph
 from ...spec.parser import parse
 from .routing import connector
@@ -28,7 +30,10 @@ def subroutine(
     """
     if not _NAME.fullmatch(name):
         raise SpecError(f'"{name}" cannot name a stage: use letters, digits, "_" and "-"')
-    flow = pipe(specification, stages=stages)
+    return _kind_of_stage(name, pipe(specification, stages=stages), str(specification))
+
+
+def _kind_of_stage(name: str, flow: Flow[Any, Any], text: str) -> Callable[[], Flow[Any, Any]]:
     inputs, outputs = (_streams(flow.graph, side) for side in (INPUT, OUTPUT))
 
     async def run(io: IO[Any, Any]) -> None:
@@ -46,8 +51,13 @@ def subroutine(
     def make() -> Placed[Any, Any]:
         return Placed(choose)
 
+    def guarded(call: Call, guard: Guard, on_error: OnError) -> Call:
+        """Its stages fail one by one, as if they were written in its place."""
+        same = _kind_of_stage(name, guard(flow, on_error), text)
+        return replace(call, declaration=call_of(same()).declaration)
+
     make.__name__ = make.__qualname__ = name
-    make.__doc__ = f"A subroutine pipeline.\n\n{specification}"
+    make.__doc__ = f"A subroutine pipeline.\n\n{text}"
     prompt = all(node.call.delay is Delay.NONE for node in flow.graph.nodes)
     return builtin(
         name.lower(),
@@ -55,6 +65,7 @@ def subroutine(
         outputs=outputs,
         delay=Delay.NONE if prompt else Delay.UNKNOWN,
         inner=lambda: flow,
+        guarded=guarded,
         traffic=Traffic("subroutine"),
     )(make)
 

@@ -1,0 +1,100 @@
+"""How a generated loop takes and writes records: by plain calls, and an await only if it must.
+
+while True:
+    record = take(stage)
+    if record is PARK: await PARK; continue
+    if record is EMPTY: record = await anext(io)       # the general way
+    ...
+    wait = put(stage, result)
+    while wait is not None:
+        await wait
+        wait = after_parking(stage) if wait is PARK else None
+"""
+
+from collections.abc import Awaitable
+from time import perf_counter
+from typing import Any, Final
+
+from ..backend.loop import protected
+from .dispatcher import PARK
+from .link import EMPTY
+from .stage import Stage
+from .transfers import await_consumption, load
+
+GLANCE: Final = 7  # a stage that never has to wait lets others run, once in eight records
+
+
+@protected
+def take(stage: Stage) -> Any:
+    """Consume the last record of input 0, and give the next, which stays on its link."""
+    link, dispatcher = stage.inputs[0], stage.dispatcher
+    if link.reader is stage:
+        link.reader = None
+    elif link.given:
+        if stage.owns_claim or stage.shares is not None:
+            stage.put_down(0)
+        stage.claim = None
+        link.consume()
+        if not link.consumed & GLANCE and perf_counter() > dispatcher.slice_end:
+            return EMPTY
+    if dispatcher.current is not stage or stage.own_scope() is not stage.safe_scope:
+        return EMPTY
+    if link.record is EMPTY:
+        if link.ended or link.reader is not None:
+            return EMPTY
+        link.reader = stage
+        stage.parked = True
+        return PARK
+    link.peeked = link.given = True
+    stage.claim = link.claim
+    if stage.at_end:
+        stage.pick_up(0, link)
+    return link.record
+
+
+@protected
+def put(stage: Stage, record: object) -> Awaitable[None] | None:
+    """Write to output 0. None if the record has been consumed, or else what to await."""
+    link, dispatcher = stage.outputs[0], stage.dispatcher
+    if (
+        dispatcher.current is not stage
+        or stage.own_scope() is not stage.safe_scope
+        or link.record is not EMPTY
+        or link.severed
+    ):
+        return stage.io.output(record)  # type: ignore[no-any-return]
+    if stage.shares is not None:
+        claim = load(stage, None, None)
+    elif (claim := stage.claim) is not None:
+        claim._count += 1
+    before = link.consumed
+    link.put(record, claim, True)
+    if stage.safe_scope is None or link.severed:
+        return await_consumption(stage, link, before, 0, None)
+    if link.consumed == before:
+        link.writer = stage
+        stage.parked = True
+    elif before & GLANCE:
+        return None
+    elif perf_counter() > dispatcher.slice_end:
+        dispatcher.rest(stage)
+    elif dispatcher.ready:
+        dispatcher.ready.append(stage)
+    else:
+        return None
+    stage.writing, stage.written_before = link, before
+    return PARK
+
+
+@protected
+def after_parking(stage: Stage) -> Awaitable[None] | None:
+    link = stage.writing
+    link.writer = None
+    if link.consumed == stage.written_before or stage.safe_scope is None:
+        return await_consumption(stage, link, stage.written_before, 0, None)
+    return None
+
+
+QUICK: Final = take, put, after_parking, PARK, EMPTY
+# For a tool that gives stages an `io` of its own, through which every record must then pass.
+THROUGH_IO: Final = (lambda stage: EMPTY, lambda stage, record: stage.io.output(record), *QUICK[2:])
