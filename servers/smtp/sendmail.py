@@ -81,6 +81,8 @@ def _run(arguments: Sequence[str], name: str) -> int:
     mode = "i" if "-I" in options else options.get("-b", _ACTS_AS.get(name, "m"))
     if "--help" in options:
         sys.stdout.write(USAGE)
+    elif options.get("-q", "")[:1].isdigit():
+        pass  # An interval for running the queue, which the relay does by itself.
     elif "-q" in options or mode == "p":
         with closing(_connect()) as client:
             _ask_about_queue(client, "LIST" if mode == "p" else "RETRY")

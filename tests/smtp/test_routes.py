@@ -120,6 +120,16 @@ async def test_a_spare_carries_the_mail_until_the_first_hop_is_back(spool, route
                     await anyio.sleep(0.1)
 
 
+async def test_a_spare_takes_over_from_a_hop_that_never_greets(spool, monkeypatch):
+    monkeypatch.setattr("pipeflow.servers.smtp._relay.hop.CONNECT_TIMEOUT", 0.5)
+    fill(spool, mail())
+    done = threading.Event()
+    with next_hop(lambda command: done.wait(30) and None) as silent, next_hop() as spare:
+        await drain(spool, smtp.send([silent.to, spare.to]))
+        done.set()
+    assert (len(spare.received), silent.count("EHLO")) == (1, 0)
+
+
 async def test_each_route_has_its_own_login_connections_and_rate(spool, routes, tmp_path):
     def script(command):
         if command == ".":

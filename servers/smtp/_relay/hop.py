@@ -46,6 +46,7 @@ class Hop:
     login: tuple[str, str] | None = field(repr=False)
     connections: int = 0
     has_taken_mail: bool = False
+    has_spare: bool = False
     failures: int = 0
     is_being_tried: bool = False
     set_aside_until: float = 0.0
@@ -251,7 +252,10 @@ class HopConnection(net.Receiver):
         self._await_reply()
 
     def _await_reply(self) -> None:
-        self._connection.set_deadline(self._hop.timeout * (1 + self.dot_sent))
+        seconds = self._hop.timeout * (1 + self.dot_sent)
+        if self._hop.has_spare and not self._counted:  # It has yet to greet us.
+            seconds = min(seconds, CONNECT_TIMEOUT)
+        self._connection.set_deadline(seconds)
 
     async def _stream(self) -> None:
         assert self._delivery is not None

@@ -58,7 +58,10 @@ def send(
     names = [to] if isinstance(to, str) else list(to)
     if not names:
         raise ValueError("name at least one next hop")
-    return _smtp(*(Hop.of(name, tls, user, password, context, helo, timeout) for name in names))
+    hops = [Hop.of(name, tls, user, password, context, helo, timeout) for name in names]
+    for hop in hops[:-1]:
+        hop.has_spare = True
+    return _smtp(*hops)
 
 
 def sends_mail(flow: pf.Flow[Any, Any]) -> bool:
@@ -185,7 +188,7 @@ class Sender:
                 return False  # A kept connection may have died unnoticed, and that is no attempt.
             delivery.note_refusals(connection.last_replies)
             untried = not (delivery.committed or delivery.outcomes)
-            if untried and self._hop is not self._hops[-1]:
+            if untried and self._hop.has_spare:
                 self._hop.set_aside(reason_for(error))
                 return False
             # A hop may hang up as it refuses one recipient. Then the others get a new connection.
@@ -199,14 +202,14 @@ class Sender:
         for hop in self._hops:
             if kept is not None and hop is self._hop:
                 return kept
-            if hop is not self._hops[-1] and not hop.take_turn():
+            if hop.has_spare and not hop.take_turn():
                 continue
             try:
                 connection = await HopConnection.open(self._io, hop)
             except Unreachable as error:
                 if hop.connections and may_yield and kept is None:
                     raise TooManyConnections(error.text) from error
-                if hop is self._hops[-1]:
+                if not hop.has_spare:
                     for earlier in self._hops:  # With none to spare, each deserves the next try.
                         earlier.set_aside_until = 0.0
                     raise

@@ -23,7 +23,7 @@ class Reserve:
 
     def fit(self, content: int, *, shrink: bool = True) -> None:
         """Make it right for a database of `content` bytes, if the disk has room to spare."""
-        size = min(max(SMALLEST, 2 << content.bit_length()), LARGEST)
+        size = _right_for(content)
         if size == (present := _size(self._file)):
             return
         disk = os.statvfs(self._database)
@@ -48,10 +48,14 @@ class Reserve:
 
     def take_back(self) -> None:
         """Keep what there is of the space that was given up, for the next program to need it."""
-        size = self._before
+        size = min(self._before, _right_for(_size(self._database)))
         while size > max(_size(self._file), SLICE):
             _grow(self._file, size)
             size = size * 7 // 8
+
+
+def _right_for(content: int) -> int:
+    return min(max(SMALLEST, 2 << content.bit_length()), LARGEST)
 
 
 def _size(path: Path) -> int:
