@@ -9,10 +9,10 @@ X-Forwarded-Proto among them. pipeflow and uvicorn act on those two; granian and
 to the app. In the row where all differ, 20,000 clients' cookies and addresses come in turn, and
 each reply has its own id. In HTTP/2 too each reply has its own id.
 
-uvicorn has uvloop, and httptools or, for HTTP/2, zttp. granian and h2corn have uvloop and one
-runtime thread, and granian speaks one version only. Starlette's files run on uvicorn. aiohttp has
-uvloop, except for 1 MB files, where asyncio's own loop lets it use sendfile. nginx has one worker
-and sendfile, and shows the limit. A run with any failed request is an error.
+uvicorn has uvloop, and httptools unless zttp is named or the row is for HTTP/2. granian and h2corn
+have uvloop and one runtime thread, and granian speaks one version only. Starlette's files run on
+uvicorn. aiohttp has uvloop, except for 1 MB files, where asyncio's own loop lets it use sendfile.
+nginx has one worker and sendfile, and shows the limit. Any failed request is an error.
 """
 
 import os
@@ -35,7 +35,7 @@ import trustme
 
 from .harness import BIN, LOAD_CORE, Figure, compare, free_port, pinned, resident_bytes, server
 
-SECONDS = 0.6
+SECONDS = 0.4
 IDLE = 10_000
 APPS = "benchmarks.http_apps"
 ROOT = Path(__file__).resolve().parents[1]
@@ -198,10 +198,10 @@ def serving(app, *options):
 
 def browsers(folder):
     """Apps that wait, asked as a browser behind a proxy asks."""
-    names = "uvicorn", "granian", "h2corn"
+    names = "uvicorn", "uvicorn with zttp", "granian", "h2corn"
 
     def commands(app):
-        return serving(app), uvicorn(app), granian(app), h2corn(app)
+        return serving(app), uvicorn(app), uvicorn(app, "--http", "zttp"), granian(app), h2corn(app)
 
     def each_of(work, loads, **goals):
         ours, *theirs = loads
