@@ -44,6 +44,7 @@ class Traits(TypedDict, total=False):
     reusable: bool
     positional: bool | Callable[..., bool]
     resumes: Callable[..., Any]
+    pooled: Callable[[Call], Call]
     length: Callable[..., int | None]
     batches: bool
     flushes: bool

@@ -41,6 +41,8 @@ def failure_of(stage: Any, error: BaseException) -> BaseException | None:
     if stage.fusion is not None:
         node, record = stage.fusion.blame(error, record)
     failure = rest if isinstance(rest, StageError) else StageError(node.name, rest)
+    if failure.stage == node.name and not node.call.declaration.hidden:
+        stage.pipeline.run.tally(stage.pipeline, node).failed += 1
     if failure.stage == node.name and record is not EMPTY:
         show_record(failure, record, stage.claim, stage, node)
     if (cause := failure.__cause__) is not None:

@@ -64,6 +64,7 @@ class Declaration:
     # that read and parse files are to tell of their place, if anything.
     resumes: Callable[..., Any] | None = None
     length: Callable[..., int | None] | None = None  # from its arguments: a source's, if known
+    pooled: Callable[["Call"], "Call"] | None = None  # the stage as a pool's process runs it
     collects: bool = False  # what it takes is lost unless the run succeeds
     batches: bool = False  # what it writes belongs to no one caller, and has no caller's context
     flushes: bool = False  # it writes what it keeps when its wait for input raises `Flush`

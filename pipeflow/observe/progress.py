@@ -61,7 +61,7 @@ class Progress:
         first = next(iter(run.root.stages), None)
         if first is not None and not any(first.node.inputs) and (fusion := first.fusion):
             kept += len(fusion.nodes) > 1 and not fusion.pulling  # a loop counts as it begins
-        return written - kept - sum(pool.size - pool.idle + pool.backlogged for pool in run.pools)
+        return written - kept - sum(pool.size - pool.idle + pool.turns.count for pool in run.pools)
 
 
 def clock(seconds: float) -> str:

@@ -374,3 +374,31 @@ async def test_bad_rows_are_set_aside_once(state, reader, way):
     assert await pf.checkpointed(flow, state).collect() == ["5"]
     bad = state.with_name("bad").read_text().splitlines()
     assert [line.split()[-1] for line in bad] == ["oops", "again"]
+
+
+@pytest.mark.parametrize("key", [None, str])
+@pytest.mark.parametrize("plain", [False, True])
+@pytest.mark.parametrize("steps", range(8))
+async def test_a_record_that_comes_as_the_run_is_cancelled_is_not_counted(state, key, plain, steps):
+    stored = []
+
+    async def store(row):
+        await anyio.lowlevel.checkpoint()
+        stored.append(row)
+
+    async def rows(cancel):
+        yield "a"
+        with anyio.CancelScope(shield=True):
+            await until(lambda: stored)
+            cancel()
+            for _ in range(steps):
+                await anyio.lowlevel.cancel_shielded_checkpoint()
+        yield "b"
+
+    def job(cancel):
+        return pf.source(rows(cancel), checkpoint=state, key=key) | pf.pool(pf.map(store), 4)
+
+    with anyio.CancelScope() as scope:
+        await job(scope.cancel).run(plain=plain)
+    await job(lambda: None).run(plain=plain)
+    assert set(stored) == {"a", "b"}

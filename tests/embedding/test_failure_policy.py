@@ -248,3 +248,12 @@ def test_calls_that_arrive_late_do_not_make_later_ones_too_early():
     on_a_fake_clock(pf.source(range(100)) | pf.pool(work, 4))
     assert min(map(operator.sub, arrivals[4:], arrivals)) >= 1 - 1e-9
     assert arrivals[-1] < 24 / 0.95
+
+
+async def test_counts_have_the_failures_of_a_stage_with_no_options():
+    flow = pf.source([1, 0, 0]) | pf.pool(pf.map(inverse), 2, on_error="isolate")
+    async with flow.start() as run:
+        await run
+    assert {count.name: count.failed for count in run.counts() if count.failed} == {
+        "map(inverse)": 2
+    }

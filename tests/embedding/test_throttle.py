@@ -185,3 +185,11 @@ def test_idle_keys_take_no_memory():
     finally:
         tracemalloc.stop()
     assert sizes[-1] - sizes[10] < 200_000
+
+
+def test_a_key_that_waits_takes_no_more_processes_than_it_may():
+    work = pf.throttle(1, key=first) | pf.map(stamp)
+    for flow in work, pf.subroutine("polite", "*:" | work | "*:")():
+        pool = pf.pool(flow, 2, key=first, per_key=1)
+        passed = on_a_fake_clock(in_turn("a1", "a2", "a3", "a4", "b1") | pool)
+        assert dict(passed) == {"a1": 0, "a2": 1, "a3": 2, "a4": 3, "b1": 0}

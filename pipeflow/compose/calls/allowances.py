@@ -23,6 +23,7 @@ from ..keys import check_key
 Charge = tuple[Hashable, float]  # a record's key, and its cost
 
 _ROUNDING: Final = 1e-9  # in a sum of costs
+_PLAIN_KEYS: Final = str, int
 _SOON: Final = 0.001  # seconds after which to ask again, behind one whose wait is over
 _lock: Final = threading.Lock()
 _offsets: Final[WeakKeyDictionary[object, float]] = WeakKeyDictionary()  # of each loop's clock
@@ -66,7 +67,7 @@ class _Allowance:
 
 @dataclass(eq=False)
 class Rate:
-    """A throttle's settings and its allowances, of which the least recently used is first."""
+    """A throttle's settings and its allowances, which are looked over in turn for idle ones."""
 
     count: int
     per: float
@@ -79,7 +80,7 @@ class Rate:
 
     def charge(self, record: Any) -> Charge:
         key = None
-        if self.key is not None and type(key := self.key(record)) is not str:
+        if self.key is not None and type(key := self.key(record)) not in _PLAIN_KEYS:
             check_key(key, record)
         if self.cost is None:
             return key, 1
@@ -100,13 +101,11 @@ class Rate:
         allowances = self.allowances
         self.last_used = now
         if (found := allowances.get(key)) is not None:
-            allowances.move_to_end(key)
             return found
-        for _ in range(min(len(allowances), 4)):  # so idle keys go faster than new ones come
-            oldest, allowance = allowances.popitem(last=False)
+        for _ in range(min(len(allowances), 3)):  # so idle keys go faster than new ones come
+            other, allowance = allowances.popitem(last=False)
             if not allowance.is_idle(now):
-                allowances[oldest] = allowance
-                break
+                allowances[other] = allowance
         found = allowances[key] = _Allowance()
         return found
 
@@ -129,14 +128,17 @@ class Meter:
     def now(self) -> float:
         return self._io.now() + self._shift
 
-    def try_to_spend(self, key: Hashable, cost: float) -> bool:
-        rate, now = self.rate, self._io.now() + self._shift
+    def try_to_spend(self, charge: Charge) -> bool:
+        rate, (key, cost) = self.rate, charge
+        rate.last_used = now = self._io.now() + self._shift
         with _lock:
-            allowance = rate.allowance(key, now)
-            if allowance.waiters or allowance.delay(rate, cost, now):
+            allowance = rate.allowances.get(key) or rate.allowance(key, now)
+            spent, has_room = allowance.spent, allowance.used + cost <= rate.count
+            is_simple = has_room and spent and spent[0][0] > now > allowance.closed_until
+            if allowance.waiters or (not is_simple and allowance.delay(rate, cost, now)):
                 return False
             allowance.used += cost
-            allowance.spent.append((now + rate.per, cost))
+            spent.append((now + rate.per, cost))
         return True
 
     def delay(self, key: Hashable, cost: float) -> float:

@@ -21,12 +21,22 @@ class BatchCalls:
         self._caller, self._io = caller, caller.io
         self._size, self._bisect = size, bisect
         self._within = within
+        self._latest: list[Any] = []  # the records of the batch that was begun last
         self._under_way: deque[tuple[Gathered, Submitted]] = deque()
         self._at_once = caller.settings.parallel or 1
         if caller.executor is not None and not in_pool(self._io):
             self._at_once = caller.executor.parallel
 
     async def run(self) -> None:
+        with self._caller.tally.keeping(self._kept):
+            await self._run()
+
+    def _kept(self) -> int:
+        return len(self._latest) + sum(
+            len(batch.records) for batch, _ in self._under_way if batch.records is not self._latest
+        )
+
+    async def _run(self) -> None:
         caller, under_way = self._caller, self._under_way
         try:
             while (batch := await self._fill()).records:
@@ -47,7 +57,7 @@ class BatchCalls:
     async def _fill(self) -> Gathered:
         """The next batch, which is empty at end of file. Results do not wait for it."""
         io, under_way, deadline = self._io, self._under_way, inf
-        records = (batch := Gathered(io)).records
+        self._latest = records = (batch := Gathered(io)).records
         while len(records) < self._size:
             if under_way and under_way[0][1].submission.done:
                 await self._finish_oldest()

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 from heapq import heappop, heappush
 from itertools import count as counting
 from math import inf
@@ -68,24 +69,25 @@ def throttle(
     if cost is not None and not callable(cost):
         raise TypeError(f"the cost is a function of a record, not {cost!r}")
     require_plain(cost, "the cost")
-    stage = _throttle(Rate(count, per, cost, key))
+    stage = _throttle(Rate(count, per, cost, key), key is not None)
     return cast(AnySelection, named(stage, f"throttle({count}, per={per:g})"))
 
 
 @builtin(
     "throttle",
-    delay=lambda rate: Delay.NONE if rate.key is None else Delay.MAYBE_ANY,
+    delay=lambda rate, overtakes: Delay.MAYBE_ANY if overtakes else Delay.NONE,
+    pooled=lambda call: replace(call, args=(call.args[0], False)),
     stateless=True,
     in_specs=False,
 )
-def _throttle(rate: Rate) -> Placed[Any, Any]:
+def _throttle(rate: Rate, overtakes: bool) -> Placed[Any, Any]:
     def choose(place: Place) -> Work[Any, Any]:
         row = _row_of(place.node)
         rates = list(dict.fromkeys(node.call.args[0] for node in row))
         # One stage does the work of the whole row: one with a key, as that may delay the record.
         if place.node is not min(row, key=lambda node: node.call.args[0].key is None):
             return Map(inline("{record}"))
-        if rate.key is not None:
+        if overtakes:
             return lambda io: _Gate(io, rates).run_by_key(place.node)
         return Map(_same, awaits=True, open=lambda io: nullcontext(_Gate(io, rates).admit))
 
@@ -140,7 +142,7 @@ class _Gate:
         if (meter := self._only) is not None:
             rate = meter.rate
             rate.last_charge = self._latest[0].charge = charge = rate.charge(record)
-            if meter.try_to_spend(*charge):
+            if meter.try_to_spend(charge):
                 return record
             return self._wait(record, [(meter, charge)])
         charges = self._charges(record)
@@ -165,7 +167,7 @@ class _Gate:
             with io.subpipeline.run.tally(io.subpipeline, node).keeping(lambda: aside.size):
                 await self._let_keys_overtake(node.name, aside)
             return
-        async for record in io:
+        async for record in io:  # It stands within a subroutine, where the pool did not see it.
             await io.output(await io.call(self.admit, record))
 
     async def _let_keys_overtake(self, name: str, aside: "_Aside") -> None:

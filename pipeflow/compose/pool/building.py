@@ -19,6 +19,7 @@ from ...errors import SpecError
 from ...flow import Flow, as_flow, call_of
 from ...flow_types import Batches, Selection
 from ...graph.declaration import Call, Delay
+from ...graph.graph import Block, Element, Pipeline, Use
 from ...graph.steps import Place, Placed, Work
 from ...graph.traffic import Traffic
 from ..keys import check_key_function, check_per_key
@@ -104,7 +105,7 @@ def pool(  # type: ignore[misc]
     if not as_flow(flow).graph.takes_input:
         raise SpecError("the flow of a pool must take input, but it begins with a source")
     settings = PoolSettings(
-        as_flow(flow),
+        _pooled(as_flow(flow)),
         processes,
         limit,
         ordered,
@@ -116,6 +117,23 @@ def pool(  # type: ignore[misc]
         patience,
     )
     return named(_pool(settings), name)
+
+
+def _pooled(flow: Flow[A, B]) -> Flow[A, B]:
+    """With each stage that has a form for a pool in that form."""
+
+    def changed(pipelines: tuple[Pipeline, ...]) -> tuple[Pipeline, ...]:
+        return tuple(tuple(map(change, pipeline)) for pipeline in pipelines)
+
+    def change(element: Element) -> Element:
+        if isinstance(element, Block):
+            return replace(element, pipelines=changed(element.pipelines))
+        if isinstance(element, Use) and element.call and element.call.declaration.pooled:
+            return replace(element, call=element.call.declaration.pooled(element.call))
+        return element
+
+    has_any = any(node.call.declaration.pooled for node in flow.graph.nodes)
+    return Flow(changed(flow.pipelines), flow.stages) if has_any else flow
 
 
 def server_pool(
