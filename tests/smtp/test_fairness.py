@@ -18,16 +18,42 @@ def arrived(hop, address):
     return any(address in names for _, names, _ in hop.received)
 
 
-@pytest.mark.parametrize(("processes", "domains"), [(None, 1), (8, 1), (2, 1), (None, 4)])
+@pytest.mark.parametrize(
+    ("processes", "domains"), [(None, 1), (8, 1), (2, 1), (None, 4), ("auto", 1)]
+)
 async def test_mail_goes_at_once_while_other_domains_do_not_answer(tmp_path, processes, domains):
     fill(tmp_path, *(mail(to=f"{n}@slow{n % domains}.test") for n in range(200)))
     done = threading.Event()
     with next_hop(lambda command: "@slow" in command and done.wait(30) and None) as hop:
         async with smtp.relay(tmp_path, hop.to, processes=processes) as running:
-            await until(lambda: hop.count("RCPT") >= domains * (processes or 8) // 2)
+            await until(lambda: hop.count("RCPT") >= {2: 1, "auto": 1}.get(processes, 4 * domains))
             fill(tmp_path, *(mail(to=f"{n}@quick.test") for n in range(20)))
             await until(lambda: running.tally.delivered == 20)
-            assert processes is None or hop.count("CONNECT") <= processes
+            assert processes in (None, "auto") or hop.count("CONNECT") <= processes
+            done.set()
+
+
+async def test_slow_domains_together_leave_a_connection_free(tmp_path, monkeypatch):
+    def script(command):
+        if "@slow" in command:
+            time.sleep(0.3)
+            if known.is_set():
+                stuck.append(command)
+                done.wait(30)
+
+    for module in "shares", "queue":
+        monkeypatch.setattr(f"pipeflow.servers.smtp._relay.{module}.SLOW", 0.25)
+    known, done, stuck = threading.Event(), threading.Event(), []
+    fill(tmp_path, *(mail(to=f"a@slow{n}.test") for n in range(4)))
+    with next_hop(script) as hop:
+        async with smtp.relay(tmp_path, hop.to, processes=4) as running:
+            await until(lambda: running.tally.delivered == 4)
+            known.set()
+            fill(tmp_path, *(mail(to=f"{n}@slow{n % 4}.test") for n in range(100)))
+            await until(lambda: len(stuck) >= 3)
+            fill(tmp_path, mail(to=["b@slow0.test", "b@quick.test"]))
+            await until(lambda: arrived(hop, "b@quick.test"))
+            assert (len(stuck), hop.count("CONNECT")) == (3, 4)
             done.set()
 
 

@@ -38,7 +38,7 @@ class Shares:
         self.slow_window = 4 * size  # How much slow mail may be out of the spool.
 
     def pool(self, process: pf.Flow[Message, Any], *, keyed: bool) -> pf.Flow[Message, Any]:
-        options: dict[str, Any] = {}
+        options: dict[str, Any] = {"key": self.key, "per_key": self._for_slow} if keyed else {}
         if self._processes == "auto":
             options |= {"max_processes": MAX_AUTO_PROCESSES, "patience": SLOW if keyed else None}
         elif self._processes is None and keyed:
@@ -49,7 +49,7 @@ class Shares:
     def key(self, message: Message) -> Hashable:
         if self.slow and destination_of(message.recipients) in self.slow:
             return _SLOW_KEY
-        return message.id, message.recipients
+        return message.id
 
     def limit(self, destination: str) -> int:
         """How many of a destination's messages may be in the pool."""
