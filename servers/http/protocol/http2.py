@@ -5,7 +5,7 @@ Invariants:
   its request has ended: the end of its reply can wait for a window.
 - Nothing is taken from the session while the socket is congested, so a short reply never waits
   behind much of a long one.
-- The connection's one deadline is no later than the earliest of `_due` and each stream's `due`.
+- The connection's one deadline is no later than `_due`, nor than any deadline of a stream.
 """
 
 from math import inf

@@ -178,8 +178,8 @@ class Session:
         """Have a reply give way to short ones, and take turns with others that are long."""
         self._try(self._engine.set_stream_priority, number, _LAST, ignore_client_signal=True)
 
-    def unsent(self, number: int | None = None) -> int:
-        """The bytes of a reply's body, or of all, that wait for a window or for the socket."""
+    def unsent(self, number: int) -> int:
+        """The bytes of a reply's body that wait for a window or for the socket."""
         return self._engine.queued_body_size(number)
 
     def acknowledge(self, number: int, size: int) -> None:
