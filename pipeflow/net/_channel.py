@@ -5,7 +5,6 @@ when all that a read brought has been handled, or else when the event loop next 
 """
 
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from math import ceil
 from typing import Any, Final
@@ -39,8 +38,10 @@ def receive() -> Source[Any]:
 def _open(io: IO) -> AsyncGenerator[list[Any], None]:
     blocks = _current.get().blocks(io)
     # Take the empty first block now: a generator that never began would not run its `finally`.
-    with suppress(StopIteration):
+    try:
         blocks.asend(None).send(None)
+    except StopIteration:
+        pass
     return blocks
 
 

@@ -143,5 +143,7 @@ class _ClientChannel(net.Channel):
         elif self._raw:
             self.flush()
             self.connection.close(reset=True)
+        elif self.cut and isinstance(failure, InterruptedError):
+            self.put(CUT_OFF)
         else:
             self.put(FAILED)  # The cause is for the log alone: it may hold secrets.

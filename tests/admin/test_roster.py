@@ -70,4 +70,4 @@ def test_questions_to_a_deaf_worker_never_block_the_asker(roster, monkeypatch):
 
 def test_the_manual_lists_every_metric():
     page = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text()
-    assert set(re.findall(r"^\| `pipeflow_(\w+)`", page, re.M)) == {*METRICS, DURATIONS}
+    assert set(re.findall(r"(?:^\||,) `pipeflow_(\w+)`", page, re.M)) == {*METRICS, DURATIONS}

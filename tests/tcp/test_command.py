@@ -13,6 +13,7 @@ import pytest
 from support.processes import served, wait_until
 from support.sockets import ask, certificate, client_tls
 
+CUT_OFF = b"error: the server gave up before it had finished\n"
 LOOPS = pytest.mark.parametrize("loop", ["asyncio", "trio"])
 STAGES = """
 import anyio, pipeflow as pf
@@ -73,7 +74,7 @@ def test_an_inherited_socket():
 
 
 @LOOPS
-@pytest.mark.parametrize(("nap", "signals", "rest"), [(0.3, 1, b"done\n"), (60, 2, b"")])
+@pytest.mark.parametrize(("nap", "signals", "rest"), [(0.3, 1, b"done\n"), (60, 2, CUT_OFF)])
 def test_a_signal_drains_and_a_second_interrupt_does_not_wait(tmp_path, loop, nap, signals, rest):
     (tmp_path / "mine.py").write_text(STAGES)
     options = ("--import", "mine", "--pipeline", "nap", "--backend", loop)
@@ -110,7 +111,7 @@ def test_sigterm_finishes_an_upload_that_has_arrived_and_keeps_the_file_from_one
             wait_until((tmp_path / "started").exists)
             (tmp_path / "started").unlink()
             assert server.stop() == 0
-            assert replies.read() == b"3000\n" * half_closes
+            assert replies.read() == (b"3000\n" if half_closes else CUT_OFF)
         assert (tmp_path / "kept").read_bytes() == kept
         assert "Traceback" not in "".join(server.lines)
 
