@@ -3,9 +3,8 @@
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ...compose.supervision import Guard, OnError
 from ...errors import SpecError
 from ...extend import IO, Delay, Place, Placed, Scanner, Traffic, Work, builtin
 from ...flow import Flow, call_of, flow_of, pipe
@@ -13,6 +12,9 @@ from ...graph.declaration import INPUT, OUTPUT, Call
 from ...graph.graph import Connector, Graph
 from ...spec.parser import parse
 from .routing import connector
+
+if TYPE_CHECKING:  # A short run should not load this.
+    from ...compose.supervision import Guard, OnError
 
 _NAME = re.compile(r"[^\W\d][\w-]*")
 _MAX_STREAMS = 1000
@@ -51,7 +53,7 @@ def _kind_of_stage(name: str, flow: Flow[Any, Any], text: str) -> Callable[[], F
     def make() -> Placed[Any, Any]:
         return Placed(choose)
 
-    def guarded(call: Call, guard: Guard, on_error: OnError) -> Call:
+    def guarded(call: Call, guard: "Guard", on_error: "OnError") -> Call:
         """Its stages fail one by one, as if they were written in its place."""
         same = _kind_of_stage(name, guard(flow, on_error), text)
         return replace(call, declaration=call_of(same()).declaration)
