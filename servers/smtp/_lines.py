@@ -57,6 +57,11 @@ class LineWriter:
 
 
 def as_lines(text: bytes) -> bytes:
+    start = 0
+    while end := text.rfind(b"\n", start, start + MAX_LINE + 2) + 1:
+        start = end
+    if start == len(text) and _has_only_crlf(text):
+        return text
     writer = LineWriter()
     return writer.feed(text) + writer.end()
 

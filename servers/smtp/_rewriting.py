@@ -8,7 +8,7 @@ from functools import lru_cache
 from itertools import chain, islice
 
 from ._body import DerivedBody
-from ._headers import FIELD, LINE_END, fields, headers_of, name_of
+from ._headers import FIELD, LINE_END, headers_of, name_of
 from ._message import Message, with_body
 from ._protocol.grammar import ascii_address
 
@@ -38,14 +38,21 @@ def with_complete_header(message: Message) -> Message:
     domain = message.submitted_to
     if domain is None:
         return message
-    start = next(message.blocks(), b"")
-    bare = {name.encode() for name in (message.sender, *message.recipients) if "@" not in name}
-    parts, names, end = [], set(), 0
-    for field in fields(start):
-        names.add(name := name_of(field))
-        open_to_change = name in _ADDRESS_FIELDS and b"dkim-signature" not in names
-        parts.append(_qualified(field, bare, domain) if open_to_change else field[0])
+    start = next(message.blocks()) if message.large else message.body
+    names, end, unsure = set(), 0, []
+    while field := FIELD.match(start, end):
+        names.add(name := (field[1] or b"").lower())
+        if name in _ADDRESS_FIELDS and (b"@" not in field[2] or b"," in field[2]):
+            unsure.append(field)
         end = field.end()
+    if b"date" in names and b"message-id" in names and not unsure:
+        return message
+    bare = {name.encode() for name in (message.sender, *message.recipients) if "@" not in name}
+    parts, copied = [], 0
+    for field in () if b"dkim-signature" in names else unsure:
+        parts += [start[copied : field.start()], _qualified(field, bare, domain)]
+        copied = field.end()
+    parts.append(start[copied:end])
     added = "" if b"date" in names else f"Date: {date_header(int(time.time()))}\r\n"
     if b"message-id" not in names:
         added += f"Message-ID: <{message.id}@{domain}>\r\n"
@@ -82,8 +89,6 @@ def date_header(second: int) -> str:
 
 def _qualified(field: re.Match[bytes], in_envelope: Container[bytes], domain: str) -> bytes:
     value = field[2]
-    if b"@" in value and b"," not in value:
-        return field[0]
     parts, position = [field[0][: -len(value) or None]], 0
     blanked = _QUOTE_OR_COMMENT.sub(lambda found: b" " * len(found[0]), value)
     only_words = b"@" not in blanked and b"<" not in blanked

@@ -1,6 +1,6 @@
 """Message text on the wire (RFC 5321 §4.5.2), a block at a time and never a line at a time."""
 
-from .._lines import LineWriter
+from .._lines import LineWriter, as_lines
 
 _END = b"\r\n.\r\n"
 _PARTIAL_ENDS = (b"\r\n.\r", b"\r\n.", b"\r\n", b"\r")
@@ -53,6 +53,11 @@ class DataWriter:
 
     def end(self) -> bytes:
         return _with_dots_doubled(self._lines.end()) + b".\r\n"
+
+
+def as_data(text: bytes) -> bytes:
+    """What a DataWriter makes of a whole text."""
+    return _with_dots_doubled(as_lines(text)) + b".\r\n"
 
 
 def _with_dots_doubled(lines: bytes) -> bytes:

@@ -15,7 +15,7 @@ from pipeflow.extend import Bell, Logger
 from .._errors import Unreachable
 from .._protocol import client
 from .._protocol.client import Conversation, Delivery, Extensions, ProtocolError, Reply, ReplyReader
-from .._protocol.framing import DataWriter
+from .._protocol.framing import DataWriter, as_data
 from .._protocol.policy import own_name
 from .._protocol.trust import is_loopback
 
@@ -241,8 +241,8 @@ class HopConnection(net.Receiver):
             elif data is not client.TEXT:
                 self._send(data)
             elif self._delivery is not None and not self._delivery.message.large:
-                writer, self.dot_sent = DataWriter(), True
-                self._send(writer.feed(self._delivery.message.body) + writer.end())
+                self.dot_sent = True
+                self._send(as_data(self._delivery.message.body))
             else:
                 self._streaming = True
                 self._connection.set_deadline(None)
