@@ -27,6 +27,8 @@ NAMES = [
     "locks",
     "workers",
     "redis_streams",
+    "kafka",
+    "rabbitmq",
 ]
 
 

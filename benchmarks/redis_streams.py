@@ -1,8 +1,9 @@
 """Redis Streams
 
 Each entry is a JSON order of about 100 bytes. A consumer decodes it, adds it to a total and
-acknowledges it, and is timed from before it connects until the group has nothing pending. A
-producer encodes and appends it. Redis has one core, without persistence unless that is stated, and
+acknowledges it, and is timed from before it connects until the group has nothing pending, by its
+own CPU time. A producer encodes and appends it, and is timed by the clock.
+Redis has one core, without persistence unless that is stated, and
 the contender has the other. The peers have hiredis, and FastStream has uvloop and no logging. The
 redis-py loops read, acknowledge and append 1,000 entries at a time, and recover nothing.
 """
@@ -24,6 +25,7 @@ from . import smtp
 from .harness import BIN, LOAD_CORE, Figure, compare, free_port, pinned, server
 
 UNIT = "entries/s"
+CPU_UNIT = "entries per CPU second"
 BATCH = 1000
 MANY, SOME, FEW = 300_000, 100_000, 8_000
 BY_HAND = "redis-py, batched by hand"
@@ -95,11 +97,11 @@ def consuming(client, timed):
             "FastStream, batch=True": partial(consume, "faststream-batch"),
             BY_HAND: partial(consume, "redis-py"),
         },
-        unit=UNIT,
-        goals={"FastStream": 2, "FastStream, batch=True": 2, BY_HAND: 0.8},
+        unit=CPU_UNIT,
+        goals={"FastStream": 2, "FastStream, batch=True": 2, BY_HAND: 0.9},
     )
     for work, role in ("on trio", "pipeflow-trio"), ("through a pool of 16", "pipeflow-pool"):
-        yield Figure(f"Consume and acknowledge, {work}", f"{consume(role):,.0f} {UNIT}")
+        yield Figure(f"Consume and acknowledge, {work}", f"{consume(role):,.0f} {CPU_UNIT}")
 
     def redis_seconds():
         used = client.info("cpu")
@@ -209,7 +211,7 @@ def with_faststream(port, count, till, *, batch=False):
         with connect(port) as client:
             while client.xpending(STREAM, GROUP)["pending"]:
                 await asyncio.sleep(0.001)
-        finished = time.perf_counter()
+        finished = time.process_time()
         await broker.stop()
         return finished
 
@@ -267,8 +269,9 @@ PRODUCERS = {
 def contend(role, port, count):
     till = Till()
     job = CONSUMERS[role](port, count, till) if role in CONSUMERS else PRODUCERS[role](port, count)
-    began = time.perf_counter()
-    seconds = (job() or time.perf_counter()) - began
+    clock = time.process_time if role in CONSUMERS else time.perf_counter
+    began = clock()
+    seconds = (job() or clock()) - began
     if role in CONSUMERS:
         assert till.cents == 3 * count
         assert connect(port).xpending(STREAM, GROUP)["pending"] == 0

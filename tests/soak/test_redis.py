@@ -11,6 +11,7 @@ from pathlib import Path
 from shutil import which
 
 import pytest
+from support.killing import memory_through
 from support.processes import wait_until
 from support.redis_server import DURABLE, running_redis
 
@@ -115,3 +116,16 @@ def test_no_record_is_lost(tmp_path, capsys):
     assert dead == poison
     assert min(faults.values()) >= 2
     assert kept < RECORDS, "nothing was trimmed, so trimming was not put to the test"
+
+
+@pytest.mark.timeout(900)
+def test_memory_is_flat_with_a_backlog_of_ten_million(capsys):
+    fill = "for _ = 1, 100000 do redis.call('XADD', 'jobs', '*', 'data', 'fig') end"
+    with tempfile.TemporaryDirectory() as name, running_redis("redis-server", Path(name)) as server:
+        for _ in range(100):
+            server.client.eval(fill, 0)
+        source = f"redisread({server.url!r}, 'jobs', 'g', once=True)"
+        early, late = memory_through(source, 10_000_000)
+    with capsys.disabled():
+        print(f"\n{early} MiB after a fifth, and {late} MiB at the end")
+    assert late < 1.25 * early

@@ -5,7 +5,8 @@
 - the keeper acknowledges, dead-letters, releases and renews.
 """
 
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator
+from contextlib import aclosing
 from functools import partial
 from sys import maxsize
 from time import monotonic
@@ -19,7 +20,7 @@ from ...core.waiting import Bell
 from ...core.window import Window
 from ...errors import EndOfFile, Unfinished
 from ...graph.graph import Node
-from ...graph.steps import Place, Placed, Work
+from ...graph.steps import Place, Placed, Source, Work
 from ..helper import Helper, Nudge
 from .ledger import ACCUSED_SECONDS, Ledger
 from .metrics import GAUGES, LAG, TOTALS, Series
@@ -31,6 +32,7 @@ from .supply import Supplier
 GATHERING_SECONDS: Final = 0.005  # a request costs as much as a dozen messages do
 LAG_SECONDS: Final = 2.0
 _FEW: Final = 4
+_NONE: Final = object()
 _PAGE: Final = 1000  # messages in one request
 
 
@@ -40,18 +42,27 @@ def consume(subscribe: Callable[[], Subscription], delivery: Delivery) -> Work[A
     Declare the stage with `inputs=0` and `acknowledges=True`.
     """
 
-    async def run(place: Place, io: IO[Any, Any]) -> None:
-        subscription = subscribe()
-        require_reader(place.node, subscription.words.many)
-        await _Consumer(io, place.node, subscription, delivery).run()
+    async def run(node: Node, io: IO[Any, Any]) -> None:
+        await _Consumer(io, node, subscribe(), delivery).run()
 
-    return Placed(lambda place: partial(run, place))
+    def at(place: Place) -> Work[Any, Any]:
+        if not finishes_before_consuming(place.node):
+            return partial(run, place.node)
+        return Source(
+            lambda io: _Consumer(io, place.node, subscribe(), delivery).blocks_without_receipts(),
+            asynchronous=True,
+            stepped=True,
+            blocks=True,
+        )
+
+    return Placed(at)
 
 
 class _Consumer:
     def __init__(
         self, io: IO[Any, Any], node: Node, subscription: Subscription, delivery: Delivery
     ) -> None:
+        require_reader(node, subscription.words.many)
         self._io = io
         self._name = node.call.declaration.name
         self._subscription = subscription
@@ -66,24 +77,43 @@ class _Consumer:
         self._caught_up = Bell()
         self._keeper_due = 0.0
         self._drained = False
-        self._needs_receipts = not finishes_before_consuming(node)
+        self._has_receipts = True
+        self._current: Id = _NONE  # it has been dealt, and no receipt answers for it
+        self._is_mid_block = False
         self._lag: dict[str, int] = {}
         self._failures_counted = 0
         self._labels = self._name, subscription.source, subscription.group
         subscription.consumer = self
 
     async def run(self) -> None:
-        io = self._io
-        Helper(io, f"{self._name} client", self._serve)
+        io, window, health = self._io, self._window, self._health
         try:
-            await self._deal()
+            async with aclosing(self._blocks()) as blocks:
+                async for block in blocks:
+                    for record in block:
+                        health.turn += 1
+                        receipt = await window.receipt((self._current, health.turn))
+                        self._current = _NONE
+                        await io.output(record, receipt=receipt)
         except EndOfFile:
             pass
-        if self._delivery.once and io.stopping:
-            io.mark_cut()
         self._stop_fetching()
         io.sever_output()
-        await self._window.drain()
+        await window.drain()
+        self._note_drained()
+
+    async def blocks_without_receipts(self) -> AsyncGenerator[Iterator[Any], None]:
+        """For a flow that is done with a record when it asks for the next, and so can be fused."""
+        self._has_receipts = False
+        try:
+            async with aclosing(self._blocks()) as blocks:
+                async for block in blocks:
+                    yield block
+        finally:
+            self._stop_fetching()
+            self._note_drained()
+
+    def _note_drained(self) -> None:
         self._drained = True
         self._owed.give()
 
@@ -105,8 +135,9 @@ class _Consumer:
 
     # The stage
 
-    async def _deal(self) -> None:
+    async def _blocks(self) -> AsyncGenerator[Iterator[Any], None]:
         io, ledger, supplier = self._io, self._ledger, self._supplier
+        Helper(io, f"{self._name} client", self._serve)
         while not io.stopping:
             if not ledger.fetched:
                 if supplier.exhausted:
@@ -118,43 +149,41 @@ class _Consumer:
             ledger.begin_dealing()
             if supplier.ahead > 1:  # else the work is slow, and the next message is anyone's
                 supplier.ask()
-            await self._deal_block()
+            yield self._records()
+            while self._is_mid_block and not io.stopping:
+                await self._let_keeper_in()
+                if not io.stopping:
+                    yield self._records()
             supplier.pace(count, monotonic() - began)
+        if self._delivery.once:
+            io.mark_cut()
 
-    async def _deal_block(self) -> None:
-        io, window, decode = self._io, self._window, self._delivery.decode
-        ledger, health, envelope = self._ledger, self._health, self._subscription.envelope
-        needs_receipts, finished, owed = self._needs_receipts, ledger.finished, self._owed
+    def _records(self) -> Iterator[Any]:
+        """The rest of the block that is being dealt, until the keeper is due or the run stops."""
+        io, ledger, decode = self._io, self._ledger, self._delivery.decode
+        envelope, has_receipts = self._subscription.envelope, self._has_receipts
+        finished, owed = ledger.finished, self._owed
+        self._is_mid_block = False
         for id, value in ledger.dealing:
             try:
                 record = self._subscription.no_value() if value is None else decode(value)
                 if envelope is not None:
                     record = envelope(id, record)
             except Exception as error:
-                self._fail(id, health.turn, _unreadable(error))
+                self._fail(id, self._health.turn, _unreadable(error))
                 continue
-            turn = health.turn = health.turn + 1
-            receipt = None
-            try:
-                if needs_receipts:
-                    receipt = await window.receipt((id, turn))
-                    await io.output(record, receipt=receipt)
-                else:
-                    await io.output(record)
-                    finished.append(id)
-                    health.last_success = turn
-                    if not owed.given:
-                        owed.give()
-            except BaseException:
-                if receipt is None:
-                    cause = None if needs_receipts else io.subpipeline.error
-                    self._fail(id, turn, cause or Unfinished("the pipeline ended"))
-                raise
-            if ledger.failed:
-                self._judge()
-            if monotonic() > self._keeper_due:
-                await self._let_keeper_in()
-            if io.stopping:
+            self._current = id
+            yield record
+            if has_receipts:
+                if ledger.failed:
+                    self._judge()
+            elif self._current is id:  # else the run has ended meanwhile
+                self._current = _NONE
+                finished.append(id)
+                if not owed.given:
+                    owed.give()
+            if monotonic() > self._keeper_due or io.stopping:
+                self._is_mid_block = True
                 return
 
     async def _let_keeper_in(self) -> None:
@@ -265,6 +294,10 @@ class _Consumer:
     async def _leave(self) -> None:
         """Settle up, and let the other consumers have the rest at once."""
         subscription, ledger = self._subscription, self._ledger
+        if self._current is not _NONE:
+            cause = None if self._has_receipts else self._io.subpipeline.error
+            self._fail(self._current, self._health.turn, cause or Unfinished("the pipeline ended"))
+            self._current = _NONE
         try:
             with anyio.move_on_after(subscription.leaving_seconds, shield=True):
                 async with subscription.leaving():
