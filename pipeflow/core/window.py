@@ -57,6 +57,17 @@ class Window:
         while len(self._open) >= self._size:
             await self._wait()
 
+    def hurry(self, is_needed: Callable[[], bool]) -> None:
+        """While `is_needed()`, have timed batches that hold these receipts go out at once.
+
+        It is for a source that waits for their results in some other way than here.
+        """
+
+        def batches() -> list[Stage] | None:
+            return waiting_batches(self._run, self._open, timed=True) if is_needed() else None
+
+        FlushRequest(self._run, batches).look_soon()
+
     async def drain(self) -> None:
         """Wait until every receipt has settled. Sever the outputs first, so that batches flush."""
         while self._open:

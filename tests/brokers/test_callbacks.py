@@ -93,6 +93,13 @@ async def test_a_stop_drains_and_acknowledges_while_the_iterator_is_still_open(w
     assert not broker.is_open
 
 
+async def test_a_full_window_does_not_wait_for_a_batch_s_timer():
+    broker, stored = Broker(20), []
+    async with (broker.source(window=4) | pf.batch(9, within=600) | pf.map(stored.extend)).start():
+        await until(lambda: len(broker.acked) >= 16)
+    assert stored == broker.given
+
+
 @pytest.mark.parametrize("ending", ["stop", "cancel"])
 @pytest.mark.parametrize("turns", range(0, 24, 2))
 async def test_an_ending_at_any_moment_settles_each_message_once(ending, turns):

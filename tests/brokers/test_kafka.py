@@ -241,6 +241,18 @@ async def test_a_rebalance_loses_nothing(kafka, strategy):
 
 
 @once_only
+async def test_a_rebalance_does_not_wait_for_a_batch_s_timer(kafka):
+    topic, taken, stored = kafka.topic(), [], []
+    topic.add("a")
+    batches = pf.map(lambda record: taken.append(record) or record) | pf.batch(9, within=600)
+    async with (read(topic) | batches | pf.map(stored.extend)).start():
+        await until(lambda: taken)
+        async with (read(topic) | "hole").start():
+            await until(lambda: stored)
+    assert stored == ["a"]
+
+
+@once_only
 async def test_lost_partitions_lose_nothing(kafka, mock, logs):
     topic, done = kafka.topic(2), []
     topic.add(*NUMBERS[:100])

@@ -127,6 +127,18 @@ async def test_a_store_of_batches_that_is_down_makes_no_dead_letters(logs):
     assert broker.dead == {}
 
 
+async def test_neither_a_full_window_nor_a_last_attempt_alone_waits_for_a_batch_s_timer():
+    broker = Memory(40)
+
+    def store(batch):
+        assert 5 not in batch
+
+    flow = read(broker, window=8, attempts=2) | pf.batch(100, within=600) | isolated(store, 1)
+    async with flow.start():
+        await until(lambda: broker.dead and len(broker.acknowledged) >= 32, 4)
+    assert [*broker.dead] == [5]
+
+
 async def test_a_lone_message_is_given_up_unless_it_could_not_connect(logs):
     async def work(number):
         if pauses(logs) < 3:
@@ -190,10 +202,21 @@ async def test_once_does_not_take_an_outage_for_the_end():
     assert broker.dead == {}
 
 
-async def test_once_finishes_the_retries_that_are_due():
+async def test_once_retries_what_fails_after_the_last_message_has_been_read():
     broker = Memory(50)
-    await (read(broker, once=True) | isolated(refusing({7, 48}))).run()
-    assert (broker.dead, broker.released) == ({7: 3, 48: 3}, {})
+
+    async def work(number):
+        await anyio.sleep(0.02)
+        assert number != 48
+
+    await (read(broker, once=True) | isolated(work, 50)).run()
+    assert (broker.dead, broker.released) == ({48: 3}, {})
+
+
+async def test_once_outlasts_a_short_outage(logs):
+    broker = Memory(30)
+    await (read(broker, once=True) | isolated(lambda _: 1 / (pauses(logs) // 3), 30)).run()
+    assert sorted(broker.acknowledged) == list(range(30))
 
 
 @pytest.mark.parametrize("seed", range(12))

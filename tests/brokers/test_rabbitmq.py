@@ -127,7 +127,7 @@ async def test_acknowledging_in_batches_passes_over_what_is_unfinished(broker, k
         await until(lambda: len(done) == 998)
         run.cancel()
     await until(lambda: queue.ready() == 2)
-    assert queue.texts() == ["0", "700"]
+    assert sorted(queue.texts()) == ["0", "700"]
 
 
 async def test_slow_work_is_left_to_other_consumers_and_shows_as_lag(broker):
@@ -143,6 +143,14 @@ async def test_slow_work_is_left_to_other_consumers_and_shows_as_lag(broker):
         await until(lambda: started and source_readings().get(lag, 0) > 90)
         assert len(await read(queue, once=True).collect()) > 90
         run.cancel()
+
+
+async def test_a_fixed_prefetch_does_not_wait_for_a_batch_s_timer(broker):
+    queue, stored = broker.queue(), []
+    queue.add(*NUMBERS[:20])
+    async with (read(queue, prefetch=5) | pf.batch(9, within=600) | pf.map(stored.extend)).start():
+        await until(lambda: len(stored) == 20)
+    assert stored == NUMBERS[:20]
 
 
 async def test_an_envelope_has_all_that_came_with_the_message(broker):
@@ -256,18 +264,46 @@ async def test_a_lost_connection_loses_nothing_and_repeats_nothing_that_has_an_i
 
 @once_only
 async def test_work_may_outlast_the_broker_s_acknowledgement_timeout(broker, logs):
-    queue, started = broker.queue(), []
-    queue.add("slow")
+    queues, started = [broker.queue(), broker.queue()], []
 
     async def work(record):
         started.append(record)
-        await until(lambda: events(logs, "is back"), 5 * ACK_TIMEOUT)
+        if record == "slow":
+            await anyio.sleep(ACK_TIMEOUT + 1)
 
-    async with (read(queue) | isolated(work)).start():
-        await until(lambda: events(logs, "is back"), 5 * ACK_TIMEOUT)
-        await until(lambda: not queue.ready())
+    for queue in queues:
+        queue.add("slow")
+    # One goes on fetching meanwhile, and one does not.
+    pooled, alone = read(queues[0]) | isolated(work), read(queues[1]) | pf.map(work)
+    async with pooled.start(), alone.start():
+        await until(lambda: len(events(logs, "is back")) == 2, 5 * ACK_TIMEOUT)
+        for queue in queues:
+            queue.add("last")
+        await until(lambda: started.count("last") == 2)
     assert "consumer_timeout" in events(logs, "unavailable")[0]["reason"]
-    assert (started, queue.texts()) == (["slow"], [])
+    assert (started.count("slow"), [queue.texts() for queue in queues]) == (2, [[], []])
+
+
+async def test_tags_of_a_lost_connection_acknowledge_nothing_on_the_next(broker, logs):
+    queue, done = broker.queue(), []
+    queue.add(*NUMBERS[:30])
+
+    async def work(record):
+        if record == "20" and not events(logs, "unavailable"):
+            await until(lambda: len(done) == 29)
+            cut()
+            await anyio.sleep(0.01)
+        await anyio.sleep(600 if record == "stuck" else 0)
+        done.append(record)
+
+    with breakable(broker) as (url, cut):
+        async with (read(queue, url) | isolated(work)).start() as run:
+            await until(lambda: events(logs, "is back"))
+            queue.add("stuck", "after")
+            await until(lambda: "after" in done)
+            run.cancel()
+    await until(queue.ready)
+    assert queue.texts() == ["stuck"]
 
 
 @once_only

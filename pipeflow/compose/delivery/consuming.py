@@ -24,12 +24,18 @@ from ...graph.steps import Place, Placed, Source, Work
 from ..helper import Helper, Nudge
 from .ledger import ACCUSED_SECONDS, Ledger
 from .metrics import GAUGES, LAG, TOTALS, Series
-from .neighbours import finishes_before_consuming, keeps_everything, require_reader
+from .neighbours import (
+    finishes_before_consuming,
+    finishes_unprompted,
+    keeps_everything,
+    require_reader,
+)
 from .policy import BrokerError, BrokerUnavailable, Delivery, Reconnection
 from .subscription import Id, Subscription, Unreadable
 from .supply import Supplier
 
 GATHERING_SECONDS: Final = 0.005  # a request costs as much as a dozen messages do
+HURRY_SECONDS: Final = 10.0  # while a broker waits to move messages to another consumer
 LAG_SECONDS: Final = 2.0
 _FEW: Final = 4
 _NONE: Final = object()
@@ -69,11 +75,14 @@ class _Consumer:
         self._delivery = delivery
         self._ledger = ledger = Ledger(subscription, delivery.retry)
         self._health = ledger.health
-        size = maxsize if keeps_everything(node) else delivery.window
-        self._window = Window(io, size, self._on_settled)
+        self._size = maxsize if keeps_everything(node) else delivery.window
+        self._window = Window(io, self._size, self._on_settled)
         self._arrived = Bell()
         self._owed = Nudge()
-        self._supplier = Supplier(subscription, delivery, ledger, self._arrived.ring, self._owed)
+        self._supplier = Supplier(
+            subscription, delivery, ledger, self._arrived.ring, self._owed, self._window
+        )
+        self._supplier.can_wait_for_all = delivery.once and finishes_unprompted(node)
         self._caught_up = Bell()
         self._keeper_due = 0.0
         self._drained = False
@@ -130,7 +139,10 @@ class _Consumer:
             self._owed.give()
 
     def give_up(self, ids: Iterable[Id]) -> None:
-        self._ledger.give_up(ids)
+        going, until = set(ids), monotonic() + HURRY_SECONDS
+        self._ledger.give_up(going)
+        held = self._ledger.held.keys()
+        self._window.hurry(lambda: monotonic() < until and not held.isdisjoint(going))
         self._owed.give()
 
     # The stage
@@ -143,6 +155,8 @@ class _Consumer:
                 if supplier.exhausted:
                     return
                 supplier.ask()
+                if self._is_full():  # so the broker may be holding the next one back
+                    self._window.hurry(self._is_full)
                 await io.wait(self._arrived)
                 continue
             count, began = len(ledger.fetched), monotonic()  # uvloop's clock stops within a turn
@@ -157,6 +171,9 @@ class _Consumer:
             supplier.pace(count, monotonic() - began)
         if self._delivery.once:
             io.mark_cut()
+
+    def _is_full(self) -> bool:
+        return len(self._window) >= self._size
 
     def _records(self) -> Iterator[Any]:
         """The rest of the block that is being dealt, until the keeper is due or the run stops."""

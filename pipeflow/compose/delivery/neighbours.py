@@ -1,7 +1,7 @@
 """What an acknowledging source must know of the stages after it, and of their failures."""
 
 from ...errors import SpecError, StageError
-from ...graph.declaration import DISCARD
+from ...graph.declaration import DISCARD, Delay
 from ...graph.graph import Node, Port
 from ...graph.steps import Expand, Map, Select, Sink
 
@@ -14,10 +14,23 @@ def require_reader(source: Node, what: str) -> None:
 
 def keeps_everything(source: Node) -> bool:
     """Whether a later stage finishes no record before it has had them all."""
+    return any(node.keeps_receipts for node in _downstream(source))
+
+
+def finishes_unprompted(source: Node) -> bool:
+    """Whether each record is sure to be finished without another, or an end of file."""
+    return all(
+        not any(node.inputs[1:])
+        and (node.delay is Delay.NONE if node.call.inner is None else not node.call.inner.delays)
+        for node in _downstream(source)
+    )
+
+
+def _downstream(source: Node) -> list[Node]:
     reached = [source]
     for node in reached:
         reached += {end.node for end in node.outputs if isinstance(end, Port)}.difference(reached)
-    return any(node.keeps_receipts for node in reached[1:])
+    return reached[1:]
 
 
 def finishes_before_consuming(source: Node) -> bool:

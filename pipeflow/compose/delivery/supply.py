@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 from itertools import islice
+from math import inf
 from time import monotonic
 from typing import Final
 
 import anyio
 
+from ...core.window import Window
 from ...errors import Unfinished
 from ..calls.failures import Retry
 from ..helper import Nudge
-from .health import Outage
+from .health import OUTAGE_FAILURES, Outage
 from .ledger import Ledger
 from .policy import BrokerUnavailable, Delivery, Reconnection
 from .subscription import Subscription
@@ -34,17 +36,18 @@ class Supplier:
         ledger: Ledger,
         wake: Callable[[], object],
         owed: Nudge,
+        window: Window,
     ) -> None:
         self.scope = anyio.CancelScope()
         self.changed = Nudge()
         self.ahead = 1
-        self.joined = self.exhausted = False
-        self.awaits_results = False  # so none should lie in a batch until its timer
+        self.joined = self.exhausted = self.can_wait_for_all = False
         self._subscription = subscription
         self._delivery = delivery
         self._ledger = ledger
         self._wake = wake
         self._owed = owed
+        self._window = window
         self._asked = False
         self._fits = delivery.batch
         self._reconnection = Reconnection(
@@ -116,10 +119,16 @@ class Supplier:
         ledger.exhausted_at = now
         self._owed.give()
         if self._delivery.once:
-            if ledger.failures:  # then more may fail, and be due again at once
+            # What is under way may yet fail, and be due again at once.
+            if self.can_wait_for_all:
+                await self._until(lambda: ledger.quiet or self._has_work(), inf)
+            elif ledger.failures:
                 await self._until_quiet()
-            if not ledger.is_due(monotonic()):
+            if not self._has_work():
                 self._end()
+
+    def _has_work(self) -> bool:
+        return self._ledger.is_due(monotonic()) or self._ledger.health.outage is not None
 
     def _end(self) -> None:
         self.exhausted = True
@@ -168,8 +177,9 @@ class Supplier:
             await self._probe(min(1 << (outage.pauses - 1), MAX_PROBE, self._fits))
             await self._until_quiet()
         if self._delivery.once and not is_over():
-            if not ledger.shelved and await subscription.is_exhausted():
-                self._end()  # all that is left is waiting for a retry
+            are_few = len(ledger.parked) < OUTAGE_FAILURES
+            if are_few and not ledger.shelved and await subscription.is_exhausted():
+                self._end()  # they may well be bad, and are left as any that awaits a retry is
             elif monotonic() > outage.began + self._delivery.timeout:
                 raise Unfinished(f"every message fails, so the rest are left: {outage.reason}")
 
@@ -184,12 +194,12 @@ class Supplier:
             await self._retry(count)
 
     async def _until_quiet(self) -> None:
-        self.awaits_results = True
-        self._wake()
+        is_waiting = True
+        self._window.hurry(lambda: is_waiting)
         try:
             await self._until(lambda: self._ledger.quiet, ALONE_SECONDS)
         finally:
-            self.awaits_results = False
+            is_waiting = False
 
     async def _until(self, condition: Callable[[], bool], seconds: float) -> None:
         with anyio.move_on_after(seconds):

@@ -24,6 +24,7 @@ from .server import AmqpError, AmqpUnavailable
 
 MAX_PREFETCH: Final = 65_535
 _FAILURES: Final = "pipeflow-failures"  # a header: the attempts of earlier runs
+_ORPHAN_SECONDS: Final = 5.0
 _SHRINK_SECONDS: Final = 2.0
 _SETTLING_SECONDS: Final = 0.02  # for a delivery that has left the queue, but is not here yet
 
@@ -78,7 +79,7 @@ class QueueSubscription(Subscription):
         self._unconfirmed = 0
         self._consumer_tag: str | None = None
         self._prefetch = 0
-        self._needed_at = 0.0
+        self._needed_at = self._orphans_until = 0.0
 
     @asynccontextmanager
     async def leaving(self) -> AsyncIterator[None]:
@@ -118,8 +119,10 @@ class QueueSubscription(Subscription):
                 raise AmqpUnavailable(str(error), error.code) from None
             raise AmqpError(f"{error}; to make it, give declare=quorum", error.code) from None
         self._joined, self._unconfirmed = True, 0
+        self._orphans_until = anyio.current_time() + _ORPHAN_SECONDS
 
     def _make_orphans(self, error: AmqpError | None) -> None:
+        self._unacknowledged = {}
         if not self._tags:
             return
         # Work that outlasts the broker's timeout could never end, unless its copy were known.
@@ -136,7 +139,7 @@ class QueueSubscription(Subscription):
                 self._orphans.setdefault(self._taken[id].likeness, []).append(id)
             else:
                 lost.append(id)
-        self._tags, self._unacknowledged = {}, {}
+        self._tags = {}
         self.consumer.give_up(lost)
 
     async def _set_prefetch(self, count: int) -> None:
@@ -180,6 +183,9 @@ class QueueSubscription(Subscription):
             if connection.error.code == "NOT_FOUND":  # joining will say whether it is for good
                 raise AmqpUnavailable(str(connection.error))
             raise connection.error
+        # Returned messages come first. After those, a likeness would be some other message's.
+        if not inbox[0][0].redelivered if inbox else anyio.current_time() > self._orphans_until:
+            self._orphans.clear()
         values: dict[int, bytes | None] = {}
         while inbox and len(values) < count:
             received = Received._make(inbox.popleft())
@@ -239,15 +245,15 @@ class QueueSubscription(Subscription):
     # Settling them
 
     async def acknowledge(self, ids: list[int]) -> None:
+        if (error := self._open_connection().error) is not None:
+            self._make_orphans(error)
         tags = []
         for id in ids:
             received = self._taken.pop(id)
-            if (tag := self._tags.get(id)) is not None and self._open_connection().error is None:
-                tags.append(self._tags.pop(id))
+            if (tag := self._tags.pop(id, None)) is not None:
+                tags.append(tag)
                 continue
             self._unconfirmed += 1
-            if tag is not None:
-                self._tags.pop(id)
             if id in self._orphans.get(received.likeness, ()):
                 self._finished_orphans.add(id)
         self._send_acks(tags)

@@ -42,6 +42,11 @@ class Membership:
     start: str
     batch: int
 
+    def __post_init__(self) -> None:
+        for name in "max.poll.interval.ms", "session.timeout.ms":
+            if not str(self.cluster.config.get(name, 0)).isdecimal():
+                raise ValueError(f"{name} must be a whole number")
+
 
 class Member:
     """`on_news()` and `on_revoked(ids)` are called in the member's thread."""
@@ -71,7 +76,7 @@ class Member:
         self._on_news, self._on_revoked = on_news, on_revoked
         self._serial = 0
         self._handed_over: dict[int, Commit] = {}  # whose last commit was refused
-        self._is_subscribed = self._is_paused = self._is_closing = False
+        self._is_subscribed = self._is_paused = self.is_closing = self.is_down = False
         self._polled_at = self._commit_at = self._lag_at = 0.0
         self._metadata_limit = MAX_METADATA
         self._warnings = RareWarnings(log)
@@ -93,12 +98,7 @@ class Member:
             return
         if self._consumer is None:
             self._consumer = cluster.client(Consumer, self._defaults(), self._settings())
-        try:
-            found = self._consumer.list_topics(membership.topic, min(cluster.timeout, 1.0))
-        except KafkaException as error:
-            for _ in range(10):  # each poll serves a callback, and one may have the real cause
-                self._consumer.poll(0)
-            raise self.error or self.trouble or cluster.explain(error.args[0]) from None
+        found = self._describe_topic()
         if (missing := found.topics[membership.topic].error) is not None:
             explained = cluster.explain(missing, f"topic {membership.topic}")
             if explained.code == "UNKNOWN_TOPIC_OR_PART":  # it may be on its way
@@ -109,6 +109,20 @@ class Member:
         )
         self._is_subscribed, self._polled_at = True, monotonic()
 
+    def _describe_topic(self) -> Any:
+        """In short steps, since only a poll tells us why the cluster does not answer."""
+        deadline, step = monotonic() + self._cluster.timeout, 0.25
+        while True:
+            try:
+                return self._consumer.list_topics(self._membership.topic, step)
+            except KafkaException as error:
+                failure = self._cluster.explain(error.args[0])
+            for _ in range(10):
+                self._consumer.poll(0)
+            if self.error or self.trouble or self.is_closing or monotonic() > deadline:
+                raise self.error or self.trouble or failure
+            step = min(2 * step, 2.0)
+
     def flush(self) -> None:
         """Commit, and wait for the answer."""
         if self._is_subscribed:
@@ -116,7 +130,6 @@ class Member:
             self.uncommitted = 0
 
     def close(self) -> None:
-        self._is_closing = True
         try:
             self.flush()
         finally:
@@ -174,6 +187,7 @@ class Member:
             batch = consumer.consume(1, _POLL_SECONDS)
         self._polled_at = monotonic()
         if batch:
+            self.is_down = False
             with self.lock:
                 self._receive(batch)
             self._on_news()
@@ -233,6 +247,8 @@ class Member:
             self._fail(explained)
         elif explained.code != "_ALL_BROKERS_DOWN":
             self.trouble = explained
+        else:
+            self.is_down = True
         is_notable = is_final or is_refusal or explained.code == "_ALL_BROKERS_DOWN"
         if is_notable and self._is_subscribed and not self.error:
             reason = str(self.trouble or explained)
@@ -338,7 +354,7 @@ class Member:
 
     def _on_revoke(self, consumer: Any, revoked: list[TopicPartition]) -> None:
         """Let what is under way finish, so that the next owner neither repeats nor overtakes it."""
-        if self._is_closing:
+        if self.is_closing:
             return
         numbers = [each.partition for each in revoked if each.partition in self.partitions]
         taken = self._recall(numbers)
@@ -356,7 +372,7 @@ class Member:
 
     def _on_lost(self, consumer: Any, lost: list[TopicPartition]) -> None:
         numbers = [each.partition for each in lost if each.partition in self.partitions]
-        if numbers and not self._is_closing:
+        if numbers and not self.is_closing:
             log.warning(
                 "the group has taken partitions away, so some records may be handled twice",
                 topic=self._membership.topic,

@@ -44,6 +44,7 @@ class TopicSubscription(Subscription):
         try:
             yield
         finally:
+            self._member.is_closing = True
             closed = thread.submit(self._member.close)
             thread.close()
             self._dead.close()
@@ -60,6 +61,8 @@ class TopicSubscription(Subscription):
             await self._news.wait(wait or self.fetch_seconds)
         if member.error is not None:
             raise member.error
+        if member.is_down and not (wait or member.inbox or await self.is_exhausted()):
+            raise KafkaUnavailable(str(member.trouble))  # so that a run with an end has one
         with member.lock:
             was_full, ids, earlier = member.is_full, member.inbox[:count], member.earlier_attempts
             is_retry = bool(ids) and ids[0] in earlier
