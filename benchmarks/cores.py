@@ -3,7 +3,7 @@
 64 calls are in flight, and their results are taken in order. pipeflow spreads them over a child
 process for each core; streamable, and pipeflow without an executor, have one event loop. All run on
 uvloop. One job fetches 1 kB from nginx on loopback through httpx, and nginx shares the cores. The
-other awaits a millisecond and then computes for about 0.4 ms. Rates are by the clock, and include
+other awaits a millisecond and then computes for 0.4 ms. Rates are by the clock, and include
 starting the children.
 """
 

@@ -1,10 +1,11 @@
 """The calls of the benchmark `cores`, apart from it so that a child imports only what they need."""
 
 import asyncio
+import time
 from contextlib import nullcontext
 
 PAGE_SIZE = 1000
-ROUNDS_OF_WORK = 8000
+CPU_SECONDS = 0.0004
 
 nothing = nullcontext
 
@@ -23,5 +24,7 @@ async def fetch(client, number):
 
 async def handle(_, number):
     await asyncio.sleep(0.001)
-    sum(each * each for each in range(ROUNDS_OF_WORK))
+    end = time.thread_time() + CPU_SECONDS
+    while time.thread_time() < end:
+        sum(range(500))
     return number

@@ -5,6 +5,7 @@ import sqlite3
 import subprocess
 import sys
 import tracemalloc
+import zlib
 from contextlib import closing
 from dataclasses import make_dataclass
 from datetime import date
@@ -402,3 +403,16 @@ async def test_a_record_that_comes_as_the_run_is_cancelled_is_not_counted(state,
         await job(scope.cancel).run(plain=plain)
     await job(lambda: None).run(plain=plain)
     assert set(stored) == {"a", "b"}
+
+
+async def test_what_is_stored_of_keys_and_objects_never_changes(state):
+    keys = [7, "a", "é", b"\xff", (Path("p"), date(2020, 1, 2), None), Decimal("1.50")]
+    await pf.source(keys, checkpoint=state, key=lambda key: key).run()
+    with closing(sqlite3.connect(state)) as db:
+        stored = [key for (key,) in db.execute("select value from recent, json_each(keys)")]
+    forms = ['"\\u00e9"', '{"bytes":"ff"}', '["p","2020-01-02",null]', '"1.50"']
+    assert stored == [7, "a", *(f"\x01{form}" for form in forms)]
+    state.unlink()
+    await pf.source([{"b": {2, 1}, "a": Row(1.5)}], checkpoint=state).run()
+    form = b'{"a":{"id":1.5},"b":["1","2"]}\n'
+    assert json.loads(state.read_text())["objects_crc32"] == zlib.crc32(form)

@@ -75,6 +75,7 @@ class Rate:
     key: Callable[[Any], Hashable] | None = None
     allowances: OrderedDict[Hashable, _Allowance] = field(default_factory=OrderedDict)
     offset: float | None = None  # of the clock that its times are on
+    slack: float = 0.0  # seconds for which a cost is counted beyond `per`
     last_used: float = -inf
     last_charge: Charge = None, 1
 
@@ -138,7 +139,7 @@ class Meter:
             if allowance.waiters or (not is_simple and allowance.delay(rate, cost, now)):
                 return False
             allowance.used += cost
-            spent.append((now + rate.per, cost))
+            spent.append((now + rate.per + rate.slack, cost))
         return True
 
     def delay(self, key: Hashable, cost: float) -> float:
@@ -187,7 +188,7 @@ class Meter:
             allowance = self.rate.allowance(key, now)
             allowance.reserved -= 1
             if is_spent:
-                allowance.spent.append((now + self.rate.per, cost))
+                allowance.spent.append((now + self.rate.per + self.rate.slack, cost))
                 return
             allowance.used -= cost
             first = allowance.waiters[:1]
@@ -196,7 +197,7 @@ class Meter:
 
     def postpone(self, key: Hashable, passed_at: float, seconds: float) -> None:
         """Give back so much later what was spent just before `passed_at`, by the stage's clock."""
-        expiry = passed_at + self._shift + self.rate.per
+        expiry = passed_at + self._shift + self.rate.per + self.rate.slack
         with _lock:
             spent = self.rate.allowance(key, self.now()).spent
             for back, (due, cost) in enumerate(reversed(spent), 1):
@@ -221,7 +222,7 @@ def try_to_spend_together(charges: list[tuple[Meter, Charge]]) -> bool:
             allowance = rate.allowance(key, now)
             if allowance.waiters or allowance.delay(rate, cost, now):
                 return False
-            found.append((allowance, now + rate.per, cost))
+            found.append((allowance, now + rate.per + rate.slack, cost))
         for allowance, expiry, cost in found:
             allowance.used += cost
             allowance.spent.append((expiry, cost))

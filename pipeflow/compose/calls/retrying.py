@@ -22,7 +22,7 @@ from .failures import Retry
 from .throttle import ThrottlesBefore
 
 HEAD_START: Final = 0.05  # seconds, of the first call after a wait over the others
-_NOTICEABLE: Final = 0.002  # seconds
+_NOTICEABLE: Final = 0.001  # seconds
 _LONG_WAIT: Final = 60.0  # seconds, from which a user would wonder
 
 _warnings: Final = RareWarnings(Logger("pipeflow"))

@@ -31,6 +31,7 @@ T = TypeVar("T", bound=Any, default=Any)
 
 # The most by which a slow call may postpone its allowance, as shares of `per`, and in seconds.
 LATE_SHARE, FIRST_LATE_SHARE, MAX_LATE = 0.03, 0.25, 1.0
+SLACK: Final = 0.003  # seconds, for lateness that is too small for an event loop's clock to show
 MAX_WAITING: Final = 10_000  # records that a throttle with a key has put aside
 
 
@@ -283,6 +284,7 @@ class ThrottlesBefore:
                 key = (latest.charge or rate.last_charge)[0]
             else:
                 key = None if rate.key is None else rate.key(record)
+            rate.slack = min(SLACK, LATE_SHARE * rate.per / 3)
             meter.postpone(key, began, min(seconds, share * rate.per, MAX_LATE))
 
     def charges(self, records: list[Any]) -> list[tuple[Meter, Charge]]:
