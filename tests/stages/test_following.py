@@ -24,6 +24,9 @@ METHODS = [
     "create\ncompress\ndelaycompress",
     "copytruncate\ncompress",
     "create\ndateext\ndateformat -%Y%m%d-{turn:03}",
+    "create\nolddir old\ncreateolddir",
+    "copytruncate\nolddir old\ncreateolddir\ncompress",
+    "create\nextension .log\ncompress",
 ]
 EACH_METHOD = pytest.mark.parametrize("method", METHODS, ids=lambda m: "+".join(m.split("\n")[:3]))
 
@@ -227,6 +230,36 @@ async def test_a_checkpoint_resumes_across_rotations(app, method, appends):
     app.rotate(method)
     app.write()
     assert found + await resumed("follow app.log", 3) == app.lines[:-1]
+
+
+async def test_a_folder_of_rotated_files_that_is_further_off_can_be_named(app):
+    os.makedirs("far/off")
+    spec = "follow olddir far/off app.log"
+    app.write()
+    found = await resumed(spec, 1)
+    for _ in range(2):
+        app.rotate("copytruncate\nolddir far/off")
+        app.write()
+    assert found + await resumed(spec, 7) == app.lines[:-1]
+    with pytest.raises(pf.SpecError, match='no folder "near"'):
+        await pf.pipe("follow olddir near app.log").run()
+
+
+async def test_a_file_that_is_not_found_is_reported_and_no_other_log_is_read(app, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(following.log, "warning", lambda event, **_: warnings.append(event))
+    app.write()
+    async with pf.checkpointed("follow fromend app.log | hole", "job").start():
+        while b"log" not in Path("job").read_bytes().replace(b"in a log", b""):
+            await anyio.sleep(0.01)
+    app.write()
+    app.rotate("create", keep=0)
+    app.write()
+    for name in "app.1.log", "app-2.log", "other/app.log.1":
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text("of another log\n")
+    assert await resumed("follow app.log", 2) == app.lines[6:8]
+    assert warnings == ["a log was emptied or replaced, and its last lines may not have been read"]
 
 
 @pytest.mark.parametrize("plain", [False, True])

@@ -15,6 +15,9 @@ from .reading import BLOCK
 from .rotation import Generation, Rotation, log
 
 POLL_SECONDS: Final = 0.05
+_LOST: Final = "lines of a log were gone before they were read"
+_MAY_BE_LOST: Final = "a log was emptied or replaced, and its last lines may not have been read"
+_HINT: Final = "if its rotated files are kept in another folder, name that with OLDDIR"
 
 
 class Mark(NamedTuple):
@@ -45,11 +48,17 @@ class Follower:
     """`new_decoder(offset)` makes the decoder for a file that is read from that byte on."""
 
     def __init__(
-        self, path: str, encoding: str, new_decoder: Callable[[int], LineDecoder], from_end: bool
+        self,
+        path: str,
+        encoding: str,
+        new_decoder: Callable[[int], LineDecoder],
+        *,
+        from_end: bool,
+        old_folder: str | None,
     ) -> None:
         self._path, self._new_decoder, self._from_end = path, new_decoder, from_end
         self._can_find_lines = ends_lines_as_ascii(encoding)
-        self._rotation = Rotation(path)
+        self._rotation = Rotation(path, old_folder)
         self._mutex, self._is_closed = threading.Lock(), threading.Event()
         self._reading: Generation | None = None
         self._decoder = new_decoder(0)
@@ -132,8 +141,9 @@ class Follower:
                 return self._block(data)
             if not (is_over or (oldest.file is None and rotation.is_current)):
                 return None
-            if oldest.file is None and self._position < oldest.seen.size:
-                log.warning("lines of a log were gone before they were read", file=self._path)
+            if oldest.file is None and oldest.seen.samples:
+                is_sure = self._position < oldest.seen.size
+                log.warning(_LOST if is_sure else _MAY_BE_LOST, file=self._path, hint=_HINT)
             block = self._block(b"")
             rotation.finish_oldest()
             return block

@@ -1,9 +1,10 @@
-"""One file of a log, known by its content, and the rotated files beside it. Every call blocks."""
+"""One file of a log, known by its content, and its rotated files. Every call blocks."""
 
 import os
 import re
 import stat
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from importlib import import_module
 from io import FileIO
 from typing import Any, Final, NamedTuple
@@ -14,8 +15,10 @@ from .reading import BLOCK, open_without_waiting
 
 _HEAD, _TAIL = 4096, 256  # bytes
 _LIBRARIES: Final = {"gzip": "gzip", "bzip2": "bz2", "xz": "lzma"}
-# After the log's own name: .1, .2.gz, -20270101, .2027-01-01_05, or .tmp while it is being copied.
-_ROTATED: Final = re.compile(r"(?P<label>[.-]\d[\d._T-]*?|\.tmp)(?P<packed>\.gz|\.bz2|\.xz)?")
+# After the log's own name: .1, -20270101, .2027-01-01_05, or .tmp while it is being copied.
+_LABEL_AFTER: Final = r"[.-]\d[\d._T-]*?|\.tmp"
+# Before its extension: a number or a date, but not the -2 of a second worker's log.
+_LABEL_WITHIN: Final = r"\.\d+|[._-]\d{4}[\d._T-]+?"
 
 
 class Fingerprint(NamedTuple):
@@ -100,20 +103,52 @@ class LogFile:
         return self.seen.inode == other.inode or not self.read(other.size, 1)
 
 
-def rotated_names(path: str) -> dict[str, tuple[str, int]]:
-    """The path and the inode of each rotated file beside a log, by its label, such as ".1"."""
-    folder, name = os.path.split(os.path.realpath(path))
-    found: dict[str, tuple[str, int]] = {}
+class Archive(NamedTuple):
+    """Where the rotated files of a log may be, and how they may be named."""
+
+    folder: str
+    stem: str
+    extension: str = ""  # if the label comes before it, as in app.1.log
+
+    def names(self) -> dict[str, tuple[str, int]]:
+        """The path and the inode of each file, by its label, such as ".1"."""
+        label = _LABEL_WITHIN if self.extension else _LABEL_AFTER
+        stem, extension = re.escape(self.stem), re.escape(self.extension)
+        name = re.compile(rf"{stem}(?P<label>{label}){extension}(?P<packed>\.gz|\.bz2|\.xz)?")
+        found: dict[str, tuple[str, int]] = {}
+        for entry in _entries(self.folder):
+            match = name.fullmatch(entry.name)
+            # While both are there, the compressed one is unfinished.
+            if match and not (match["packed"] and match["label"] in found):
+                found[match["label"]] = entry.path, entry.inode()
+        return found
+
+
+def archives(path: str, old_folder: str | None) -> Iterator[Archive]:
+    """Those that a log may have, the likeliest first."""
+    home, name = os.path.split(os.path.realpath(path))
+    stem, extension = os.path.splitext(name)
+
+    def folders() -> Iterator[str]:
+        yield old_folder or home
+        for entry in () if old_folder else _entries(home):
+            with suppress(OSError):
+                # One that has a file of the same name belongs to another log.
+                if entry.is_dir() and not os.path.lexists(os.path.join(entry, name)):
+                    yield entry.path
+
+    for folder in folders():
+        yield Archive(folder, name)
+        if extension:
+            yield Archive(folder, stem, extension)
+
+
+def _entries(folder: str) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
-            for entry in entries:
-                match = entry.name.startswith(name) and _ROTATED.fullmatch(entry.name, len(name))
-                # While both are there, the compressed one is unfinished.
-                if match and not (match["packed"] and match["label"] in found):
-                    found[match["label"]] = entry.path, entry.inode()
-    except (FileNotFoundError, PermissionError):
-        pass
-    return found
+            return list(entries)
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return []
 
 
 def oldest_first(files: list[LogFile], oldest: LogFile | None) -> list[LogFile]:

@@ -1,20 +1,20 @@
 """Keeps the files of a log in order as it is rotated, however far behind its reader is.
 
 A file that has had the log's name is held open, so it can be read whatever becomes of it. One that
-came and went between two looks, or before a restart, is found among the rotated files beside the
-log: it was written no earlier than the last that was seen, and its content is new. The copy of a
+came and went between two looks, or before a restart, is found among the log's rotated
+files: it was written no earlier than the last that was seen, and its content is new. The copy of a
 file that has been truncated is found there too. Every call blocks.
 """
 
 import os
 import time
 from collections import deque
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from typing import Final
 
 from ...extend import Logger, RareWarnings
-from .log_files import Fingerprint, LogFile, oldest_first, rotated_names
+from .log_files import Archive, Fingerprint, LogFile, archives, oldest_first
 
 MAX_OPEN: Final = 256  # files of one log
 # Nanoseconds. A file may be written to after it has been copied, until it is truncated.
@@ -34,11 +34,12 @@ class Generation:
 class Rotation:
     """`waiting` has the generations that are still to be read, oldest first."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, old_folder: str | None) -> None:
         self.waiting: deque[Generation] = deque()
         self.live: Generation | None = None  # the one that has the log's name
         self.finished: deque[Fingerprint] = deque(maxlen=MAX_OPEN)
-        self._path = path
+        self._path, self._old_folder = path, old_folder
+        self._archive = next(archives(path, old_folder))
         self._latest = Generation(None, Fingerprint(0, time.time_ns(), 0, ()))
         self._is_new = self._must_search = True
         self._warnings = RareWarnings(log)
@@ -94,7 +95,7 @@ class Rotation:
         return False
 
     def _search(self) -> None:
-        names, inode = rotated_names(self._path), self._inode()
+        inode = self._inode()
         opened: list[LogFile] = []
         with ExitStack() as stack:
             stack.callback(self._close_unused, opened)
@@ -102,13 +103,27 @@ class Rotation:
                 if inode is not None:
                     opened.append(LogFile(self._path))
                 new = opened[0] if opened else None
+                self._archive = self._find_archive(new)
+                names = self._archive.names()
                 rotated = self._open_recent(names, new, opened)
             except FileNotFoundError:
                 return
-            is_steady = names == rotated_names(self._path) and inode == self._inode()
+            is_steady = names == self._archive.names() and inode == self._inode()
             if is_steady and (new is None or (new.seen.inode == inode and new.continues(new.seen))):
                 self._take_up(new, rotated)
                 self._is_new = self._must_search = False
+
+    def _find_archive(self, new: LogFile | None) -> Archive:
+        """The one that has the latest text that was seen in the log, if the log has it no more."""
+        seen = [*self.finished, *(each.seen for each in self.waiting)]
+        clue = next((each for each in reversed(seen) if each.samples), None)
+        if clue and new and new.seen.inode == clue.inode and new.continues(clue):
+            return self._archive
+        for archive in archives(self._path, self._old_folder):
+            for path, _ in archive.names().values():
+                if _has(path, clue) if clue else not archive.extension:
+                    return archive
+        return self._archive
 
     def _close_unused(self, files: list[LogFile]) -> None:
         for file in set(files) - {generation.file for generation in self.waiting}:
@@ -194,3 +209,12 @@ class Rotation:
             for file in oldest_first([file for file in newer if file is not own], own):
                 self._latest = Generation(file, file.seen)
                 self.waiting.append(self._latest)
+
+
+def _has(path: str, seen: Fingerprint) -> bool:
+    """Whether this is the file that was seen, or a copy of it."""
+    with suppress(OSError):
+        if os.stat(path).st_mtime_ns >= seen.modified - _COPYING_TIME:
+            with closing(LogFile(path)) as file:
+                return file.is_start_of(seen)
+    return False

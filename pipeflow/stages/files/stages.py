@@ -279,9 +279,13 @@ def glob(pattern: FilePath, *, can_be_missing: bool = False) -> Source[str]:
 
 
 def _follow_operands(scanner: Scanner) -> dict[str, Any]:
-    options = set(iter(lambda: scanner.keyword("FROMEND", "CANBEMISSING"), None))
-    flags = {"from_end": "fromend" in options, "can_be_missing": "canbemissing" in options}
-    return flags | _path_operand(scanner)
+    found: dict[str, Any] = {}
+    while option := scanner.keyword("FROMEND", "CANBEMISSING", "OLDDIR"):
+        if option == "olddir":
+            found["old_folder"] = os.path.expanduser(scanner.require(scanner.word(), "a folder"))
+        else:
+            found["from_end" if option == "fromend" else "can_be_missing"] = True
+    return found | _path_operand(scanner)
 
 
 @builtin("FOLLOW", inputs=0, endless=True, gives=(str, CrlfLine), operands=_follow_operands)
@@ -290,6 +294,7 @@ def follow(
     *,
     from_end: bool = False,
     can_be_missing: bool = False,
+    old_folder: FilePath | None = None,
     encoding: str | None = None,
     keep_stray_bytes: bool = False,
 ) -> Placed[Any, str]:
@@ -298,16 +303,17 @@ def follow(
     A line is written once it has its line end. If the log is rotated, by renaming or by copying and
     truncating, each of its files is read to its end in turn, however far behind the pipeline is.
     FROMEND passes over the lines that are there already. CANBEMISSING waits for the file to appear.
+    OLDDIR names the folder of the rotated files, if that is neither the log's nor directly in it.
 
     Syntax:
-        FOLLOW [FROMEND] [CANBEMISSING] file
+        FOLLOW [FROMEND] [CANBEMISSING] [OLDDIR folder] file
 
     Example:
         literal fig| > app.log | hole | append follow app.log | take 1
         => fig
     """
     name, decoding = _name_of(path), decoding_of(encoding, keep_stray_bytes)
-    codec = decoding.encoding
+    codec, folder = decoding.encoding, None if old_folder is None else _name_of(old_folder)
     if format_of(name):
         raise ValueError("a compressed file cannot be followed: read it with <")
     if from_end and not ends_lines_as_ascii(codec):
@@ -318,6 +324,8 @@ def follow(
             raise SpecError(f'cannot follow "{name}", which is not a regular file')
         if os.path.exists(name) or not can_be_missing:
             _check_access(name, "follow", (name, os.R_OK))
+        if folder and not (os.path.isdir(folder) or can_be_missing):
+            raise SpecError(f'cannot follow "{name}": there is no folder "{folder}"')
 
         def decoder(offset: int) -> LineDecoder:
             source = f'"{name}", counted from byte {offset},' if offset else f'"{name}"'
@@ -325,7 +333,8 @@ def follow(
 
         def lines(io: IO[Any, str]) -> AsyncGenerator[list[str], None]:
             bookmark = place.shared.get((Follower, place.node))  # which a checkpoint leaves there
-            return Follower(name, codec, decoder, from_end).lines(io, bookmark)
+            follower = Follower(name, codec, decoder, from_end=from_end, old_folder=folder)
+            return follower.lines(io, bookmark)
 
         return Source(lines, asynchronous=True, blocks=True)
 
