@@ -192,6 +192,9 @@ async def test_a_record_is_never_an_option_or_a_part_of_a_script(tmp_path, monke
         ("--version", "cat {}", "for an option"),
         ("-n", "echo {}.txt", "for an option"),
         ("a; touch ran", "sh -c 'echo {}'", "part of a script"),
+        ("a; touch ran", "sh -cu 'echo {}'", "part of a script"),
+        ("a; touch ran", "sh -c -- 'echo {}'", "part of a script"),
+        ("-n", "sh -c 'cat \"{}\"'", "for an option"),
         ("$(touch ran)", "env bash -ec 'echo \"{}\"'", "part of a script"),
     ]:
         with pytest.raises(pf.StageError, match=reason):
@@ -201,6 +204,8 @@ async def test_a_record_is_never_an_option_or_a_part_of_a_script(tmp_path, monke
         ("-n", "printf -- %s {}", "-n"),
         ("-n", "printf %s {raw}", "-n"),
         ("-n", "echo x{}", "x-n"),
+        ("-n", "sh -c 'basename -- {}'", "-n"),
+        ("-n", "sh -c 'echo x{}'", "x-n"),
         ("-5", "printf %s {}", "-5"),
         ("é/a.txt", "sh -c 'echo {}'", "é/a.txt"),
         ("a; b", "sh -c 'echo \"$1\"' sh {}", "a; b"),

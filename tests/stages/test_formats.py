@@ -173,6 +173,20 @@ def test_titles_are_named_although_bad_rows_are_set_aside(titles, separator, row
     assert len(through(f"drop {len(titles)} | fromcsv", lines)) == rows
 
 
+@pytest.mark.parametrize("title", ["Sales,2026,", "Sales,,Page 1", "Printed,2026-01-31,Ann"])
+def test_a_title_as_wide_as_the_table_is_asked_about(title):
+    lines = [title, "id,name,price", "1,fig,2"]
+    with pytest.raises(pf.StageError, match=r'less like a header than line 2.*"drop 1"'):
+        through("fromcsv", lines)
+    assert len(through("fromcsv header", lines)) == 2
+    assert len(through("fromcsv", [title, "1,fig,2"])) == 1
+
+
+def test_a_header_that_tocsv_wrote_is_never_taken_for_a_title():
+    rows = [{"name": "Ann", "2026-01-31": "present"}]
+    assert through("tocsv | fromcsv", rows) == rows
+
+
 def test_bad_rows_near_the_top_make_no_title_of_the_header():
     lines = ["a,b", "1,2,3", "4,5,6", "7,8"]
     assert through(stages.from_csv(errors="hole"), lines) == [{"a": "7", "b": "8"}]

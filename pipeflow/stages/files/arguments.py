@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import Final
 
 from ...extend import SpecError
@@ -21,7 +22,8 @@ _COUNTERS: Final = "{#}", "{%}"
 _PLACE: Final = re.compile(f"({'|'.join(map(re.escape, [_BRACES, *_FORMS, *_COUNTERS]))})")
 _OPTION: Final = re.compile(r"-(-|[^\W\d])")
 _INTERPRETER: Final = re.compile(r"(?:(?:[a-z]|ba|da)?sh|fish|python|perl|ruby|node|php)[\d.]*")
-_BEFORE_CODE: Final = re.compile(r"-[A-Za-z]*[ceEr]")
+_BEFORE_CODE: Final = re.compile(r"-[A-Za-z]*(?:[ceEr]|c[eilux]+)|--eval")
+_BEGINS_WORD: Final = re.compile(r"""\s['"]?\Z""")
 _HARMLESS: Final = re.compile(r"[\w@%+=:,./-]+")
 
 
@@ -52,25 +54,29 @@ class Template:
             parts[at] = value = "{}" if place == _BRACES else _FORMS[place](record)
             if place in (_BRACES, "{raw}"):
                 continue
-            if self._is_within_code(number) and not _HARMLESS.fullmatch(value):
+            is_code = self._is_within_code(number)
+            if is_code and not _HARMLESS.fullmatch(value):
                 raise ValueError(
                     f"the record {record[:80]!r} would be run as part of a script. Give it as an "
                     """argument instead, as in: sh -c 'wc -l < "$1"' sh {}"""
                 )
-            if at == 1 and not parts[0] and value.startswith("-"):
-                parts[at] = self._as_operand(number, value, record)
+            if value.startswith("-"):
+                before = "".join(parts[:at])
+                if not before or (is_code and _BEGINS_WORD.search(before)):
+                    parts[at] = self._as_operand(value, record, self._words[:number], before)
         return "".join(parts)
 
     def _is_within_code(self, number: int) -> bool:
+        options = takewhile(lambda word: word.startswith("-"), reversed(self._words[:number]))
         return (
-            number > 1
-            and _BEFORE_CODE.fullmatch(self._words[number - 1]) is not None
+            any(map(_BEFORE_CODE.fullmatch, options))
             and self._words[number] not in _FORMS  # The whole script is the record, on purpose.
             and any(_INTERPRETER.fullmatch(os.path.basename(w)) for w in self._words[:number])
         )
 
-    def _as_operand(self, number: int, value: str, record: str) -> str:
-        if "--" in self._words[:number]:
+    def _as_operand(self, value: str, record: str, words: Sequence[str], script: str) -> str:
+        """`words` and `script`: what comes before it in the command, and within its own word."""
+        if "--" in (script.rstrip("'\"").split()[-1:] if script else words):
             return value
         if os.path.lexists(record):
             return f"./{value}"

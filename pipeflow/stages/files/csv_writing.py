@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Final
 
-from .csv_reading import SEPARATORS
+from .csv_layout import SEPARATORS, may_be_title
 from .encoding import KEEP_STRAY_BYTES
 from .formulas import SIGNS, guarded
 from .headings import Heading
@@ -59,17 +59,19 @@ class CsvWriter:
         elif isinstance(record, str | bytes):
             raise TypeError("a row must be a dict or a list, not text")
         if self._owes_header and self._names is not None:
-            return self._heading(self._names), self._line(record)
+            cells = list(map(as_text, record))
+            return self._heading(self._names, cells), self._line(cells)
         return (self._line(record),)
 
     def finish(self) -> Sequence[str]:
         names = self._names or self._known_columns
-        return (self._heading(names),) if self._owes_header and self._is_first and names else ()
+        return (self._heading(names, []),) if self._owes_header and self._is_first and names else ()
 
-    def _heading(self, names: list[str]) -> str:
+    def _heading(self, names: list[str], first_row: list[str]) -> str:
         self._owes_header = False
         # Unquoted, a last column with no name would be taken for a separator at the line's end.
-        line = self._line(names, quotes_all=names[-1:] == [""])
+        is_unclear = names[-1:] == [""] or may_be_title(list(map(as_text, names)), first_row)
+        line = self._line(names, quotes_all=is_unclear)
         if self._marks_heading:
             line = heading = Heading(line)
             heading.separator = self._separator
