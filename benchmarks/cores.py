@@ -1,8 +1,8 @@
 """Async calls on every core
 
 64 calls are in flight, and their results are taken in order. pipeflow spreads them over a child
-process for each core; streamable, and pipeflow without an executor, have one event loop. All run on
-uvloop. One job fetches 1 kB from nginx on loopback through httpx, and nginx shares the cores. The
+process for each core; streamable has one event loop. Both run on uvloop.
+One job fetches 1 kB from nginx on loopback through httpx, and nginx shares the cores. The
 other awaits a millisecond and then computes for 0.4 ms. Rates are by the clock, and include
 starting the children.
 """
@@ -23,13 +23,9 @@ from .http import nginx
 IN_FLIGHT = 64
 
 
-async def ours(function, resource, count, executor):
-    if executor is not None:
-        stage = pf.map(function, resource=resource, executor=executor)
-        return await (pf.source(range(count)) | pf.pool(stage, IN_FLIGHT)).collect()
-    async with resource() as client:
-        stage = pf.map(partial(function, client))
-        return await (pf.source(range(count)) | pf.pool(stage, IN_FLIGHT)).collect()
+async def ours(function, resource, count):
+    stage = pf.map(function, resource=resource, executor="process")
+    return await (pf.source(range(count)) | pf.pool(stage, IN_FLIGHT)).collect()
 
 
 async def with_streamable(function, resource, count):
@@ -41,14 +37,14 @@ async def with_streamable(function, resource, count):
 
 
 def job(name, function, resource, count):
-    def timed(contender, *more):
+    def timed(contender):
         def checked():
-            assert uvloop.run(contender(function, resource, count, *more)) == list(range(count))
+            assert uvloop.run(contender(function, resource, count)) == list(range(count))
 
         return rate(count, checked)
 
-    peers = {"streamable": timed(with_streamable), "itself, in one process": timed(ours, None)}
-    return compare(name, timed(ours, "process"), peers, unit="calls/s", goals={"streamable": 1.5})
+    peers = {"streamable": timed(with_streamable)}
+    return compare(name, timed(ours), peers, unit="calls/s", goals={"streamable": 1.5})
 
 
 def run():
@@ -57,4 +53,4 @@ def run():
         port = free_port()
         with server(nginx(Path(folder), port), port, pin=False):
             yield from job("httpx against nginx", work.fetch, partial(work.client, port), 5000)
-    yield from job("A handler with 0.4 ms of CPU", work.handle, work.nothing, 15_000)
+    yield from job("A handler with 0.4 ms of CPU", work.handle, work.nothing, 20_000)

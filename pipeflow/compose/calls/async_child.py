@@ -11,6 +11,7 @@ from contextlib import AsyncExitStack
 from contextvars import copy_context
 from functools import partial
 from multiprocessing.connection import Connection
+from time import monotonic, process_time
 from typing import Any, Final
 
 import anyio
@@ -25,6 +26,9 @@ from .pickling import pickled
 from .resources import enter, exception_info
 
 CONTROL: Final = 0
+MAX_LINGER: Final = 0.01  # seconds for which a busy child keeps a result back
+_SHORTEST_LINGER: Final = 0.001
+_SAMPLE: Final = 32  # calls
 
 
 def serve_async(backend: Backend, timeout: float | None, pipe: Connection, work: bytes) -> None:
@@ -58,6 +62,8 @@ class _Calls:
         self._closing = anyio.Event()
         self._channel = Channel(self._receive, self._closing.set)
         self._is_open = False
+        self._finished, self._cpu_per_call = 0, 0.0
+        self._clocks = monotonic(), process_time()
 
     async def serve(self, function: Callable[[Any], Any], descriptor: int) -> None:
         self._function, self._context = function, copy_context()
@@ -111,4 +117,14 @@ class _Calls:
                 reply = pickled(outcome)
             except Exception as error:
                 reply = pickled((None, error))
-            self._channel.send(number, reply)
+            self._channel.send(number, reply, linger=self._linger())
+
+    def _linger(self) -> float:
+        """Waking the parent takes a core's time, so while we have work, results wait for others."""
+        self._finished += 1
+        if not self._finished % _SAMPLE:
+            (wall, cpu), self._clocks = self._clocks, (monotonic(), process_time())
+            spent = self._clocks[1] - cpu
+            self._cpu_per_call = spent / _SAMPLE if spent > (self._clocks[0] - wall) / 4 else 0
+        seconds = self._cpu_per_call * len(self._scopes) / 6
+        return min(seconds, MAX_LINGER) if seconds > _SHORTEST_LINGER else 0

@@ -6,11 +6,11 @@ from struct import Struct
 from time import monotonic
 from typing import Final
 
-from ...backend.reactor import current_reactor
+from ...backend.reactor import Timer, current_reactor
 
 _HEAD: Final = Struct("!QQ")  # a message's number and its length
 _READ_SIZE: Final = 1 << 17
-_LONGEST_DELAY: Final = 0.005  # seconds for which messages are gathered while the loop is busy
+_LONGEST_PASS: Final = 0.005  # seconds for which messages wait for a pass of the loop to end
 
 
 class Channel:
@@ -24,7 +24,8 @@ class Channel:
         self._descriptor: int | None = None
         self._incoming, self._outgoing = bytearray(), bytearray()
         self._is_flush_due = self._is_blocked = False
-        self._busy_since = monotonic()
+        self._flushed_at = monotonic()
+        self._timer: Timer | None = None
 
     @property
     def has_unsent(self) -> bool:
@@ -46,13 +47,16 @@ class Channel:
                 self._reactor.set_writer(descriptor, None)
             self._reactor.release()
 
-    def send(self, number: int, data: bytes = b"") -> None:
+    def send(self, number: int, data: bytes = b"", *, linger: float = 0.0) -> None:
+        """With `linger`, it may wait so many seconds for later messages."""
         self._outgoing += _HEAD.pack(number, len(data))
         self._outgoing += data
-        if not self._is_flush_due:
+        if linger and self._timer is None:
+            self._timer = self._reactor.call_later(linger, self.flush)
+        elif not (linger or self._is_flush_due):
             self._is_flush_due = True
             self._reactor.call_soon(self._flush_when_due)
-        if monotonic() > self._busy_since + _LONGEST_DELAY and not self._is_blocked:
+        if monotonic() > self._flushed_at + _LONGEST_PASS + linger and not self._is_blocked:
             self.flush()
 
     def _flush_when_due(self) -> None:
@@ -60,7 +64,10 @@ class Channel:
         self.flush()
 
     def flush(self) -> None:
-        self._busy_since = monotonic()
+        self._flushed_at = monotonic()
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
         if self._descriptor is None or not self._outgoing:
             return
         try:
