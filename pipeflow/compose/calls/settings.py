@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
+from ...arguments import check_count
 from ...core.run import Run
 from ...errors import SpecError
 from ...flow import Flow, as_flow
@@ -73,10 +74,8 @@ class CallSettings:
             raise SpecError("the errors flow must take input")
         if self.fallback is not None and not callable(self.fallback):
             raise TypeError("fallback is a function of a pf.Failed, such as lambda failed: None")
-        if self.max_failures is not None and not isinstance(self.max_failures, int):
-            raise TypeError(f"max_failures is a whole number, not {self.max_failures!r}")
-        if self.max_failures is not None and self.max_failures < 1:
-            raise ValueError("max_failures must be at least 1")
+        if self.max_failures is not None:
+            check_count("max_failures", self.max_failures)
         if self.executor not in (None, "thread", "process"):
             raise ValueError(f'the executor is "thread" or "process", not {self.executor!r}')
         if self.parallel is not None and self.executor is None:

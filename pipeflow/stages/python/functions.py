@@ -34,7 +34,8 @@ Keeps = bool | Literal["until_yield"]
 def name_of(function: object) -> str:
     """What to call a stage's function. Raises `TypeError` if it is none."""
     if not callable(function):
-        hint = "; pass the function itself, without calling it" * inspect.isawaitable(function)
+        is_called = inspect.isawaitable(function)
+        hint = "; pass the function itself, without calling it" if is_called else ""
         raise TypeError(f"expected a function, but got a {type(function).__name__}{hint}")
     return getattr(function, "__name__", None) or name_of(getattr(function, "func", type(function)))
 
@@ -65,7 +66,8 @@ def source(
     ones, and refuses a source that does not begin with the same records again.
     """
     if not isinstance(records, AsyncIterable | Iterable) and not hasattr(records, "__getitem__"):
-        hint = '; give it the records of "async with flow.open()"' * isinstance(records, Flow)
+        is_flow = isinstance(records, Flow)
+        hint = '; give it the records of "async with flow.open()"' if is_flow else ""
         raise TypeError(f"source needs an iterable or an async iterable, not {records!r}{hint}")
     if key is not None and checkpoint is None:
         raise ValueError("key says what a checkpoint knows a record by, so it needs checkpoint=")
