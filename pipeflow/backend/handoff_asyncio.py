@@ -19,7 +19,7 @@ from functools import cache, partial
 from operator import setitem
 from typing import Any, NamedTuple
 
-from .loop import Hosted
+from .loop import Hosted, Scopes
 
 _internals: Any = asyncio.tasks
 Setter = Callable[[Any], object]
@@ -117,9 +117,7 @@ class AsyncioHost(asyncio.Future[None]):
             self._stage.dispatcher.bring_back(self._stage)
 
     def forward(self, signal: Any) -> bool:
-        if signal is None:
-            self._own_loop.call_soon(self._resume, context=self._callbacks_context)
-        elif getattr(signal, "_asyncio_future_blocking", False) and (
+        if getattr(signal, "_asyncio_future_blocking", False) and (
             signal.get_loop() is self._own_loop
         ):
             signal._asyncio_future_blocking = False
@@ -127,6 +125,8 @@ class AsyncioHost(asyncio.Future[None]):
             self._awaited = signal
             if self._cancellation is not None and (cancellation := self.pending_cancellation()):
                 self.cancel(*cancellation.args)
+        elif signal is None:
+            self._own_loop.call_soon(self._resume, context=self._callbacks_context)
         else:
             self._stage.throw_next(RuntimeError(f"awaited {signal!r}, which this loop cannot run"))
             self._stage.dispatcher.bring_back(self._stage)
@@ -139,7 +139,7 @@ class AsyncioHost(asyncio.Future[None]):
             return
         if self._cancellation is not None and (cancellation := self.pending_cancellation()):
             stage.throw_next(cancellation)
-        stage.dispatcher.resume(stage)
+        stage.dispatcher.dispatch(stage)
 
     def cancel(self, msg: Any = None) -> bool:
         if self._closed:
@@ -171,15 +171,8 @@ class AsyncioHost(asyncio.Future[None]):
         """Whether a cancellation is on its way. anyio's streams ask before they deliver."""
         return self._cancellation is not None or bool(self._awaited and self._awaited.cancelled())
 
-    def scope_probes(self) -> tuple[Callable[[], object], Callable[[], object]]:
-        task = self._stage.task
-        state = _scope_table()[task]
-        own = partial(getattr, state, "cancel_scope")
-        if sys.version_info < (3, 12):
-            return own, own
-        # An eager child task starts inside its parent's step, and must not pass for the parent.
-        current_task = asyncio.current_task
-        return own, lambda: current_task() is task and state.cancel_scope
+    def scopes(self) -> Scopes:
+        return _scope_table()[self._stage.task]  # type: ignore[no-any-return]
 
     def close(self) -> None:
         self._closed = True

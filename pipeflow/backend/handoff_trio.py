@@ -8,8 +8,9 @@ them; without them each stage runs in its task like any coroutine.
 """
 
 import types
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from functools import cache, partial
+from operator import attrgetter
 from typing import Any
 
 import trio
@@ -57,6 +58,14 @@ def in_cancelled_scope(task: Any) -> bool:
     return task._cancel_status.effectively_cancelled  # type: ignore[no-any-return]
 
 
+class _Scopes:
+    __slots__ = ("task",)
+    cancel_scope = property(attrgetter("task._cancel_status"))
+
+    def __init__(self, task: Any) -> None:
+        self.task = task
+
+
 class TrioHost:
     def __init__(self, stage: Hosted) -> None:
         self._stage = stage
@@ -75,7 +84,7 @@ class TrioHost:
             self._awake, self._signal = True, None
             # If it awaited while within another's step, dispatching could not stop for it.
             usual, stage.max_depth = stage.max_depth, 0
-            stage.dispatcher.resume(stage)
+            stage.dispatcher.dispatch(stage)
             stage.max_depth = usual
             if self._closed:
                 return
@@ -113,9 +122,8 @@ class TrioHost:
     def pending_cancellation(self) -> None:
         return None
 
-    def scope_probes(self) -> tuple[Callable[[], object], Callable[[], object]]:
-        probe = partial(getattr, self._stage.task, "_cancel_status")
-        return probe, probe
+    def scopes(self) -> Any:
+        return _Scopes(self._stage.task)
 
     def close(self) -> None:
         self._closed = True

@@ -56,6 +56,12 @@ class Hosted(Protocol):
     def throw_next(self, error: BaseException) -> None: ...
 
 
+class Scopes(Protocol):
+    """A quick view of one task."""
+
+    cancel_scope: object  # changes when the task enters or leaves one
+
+
 class Host(Protocol):
     """A task that lends its identity to a stage while the dispatcher steps the stage."""
 
@@ -65,11 +71,7 @@ class Host(Protocol):
     def pending_cancellation(self) -> BaseException | None:
         """Take the cancellation that the task was sent and the stage has not yet seen."""
 
-    def scope_probes(self) -> tuple[Callable[[], object], Callable[[], object]]:
-        """Quick functions whose results change when the task enters or leaves a cancel scope.
-
-        The first is for the stage's own coroutine. The second is safe for any task to call.
-        """
+    def scopes(self) -> "Scopes": ...
 
     def close(self) -> None:
         """The stage has ended, so the task may."""
@@ -80,6 +82,8 @@ class Loop(Protocol):
     switch: Callable[[Any], object]
     restore: Callable[[Any], object]
     current_task: Callable[[], Any]
+    # The same, where a task can start eagerly within another's step and be mistaken for it.
+    eager_task: Callable[[], Any] | None
     time: Callable[[], float]
     fine_time: Callable[[], float]  # for intervals: `time` may count only milliseconds
 

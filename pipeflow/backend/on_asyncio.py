@@ -1,6 +1,7 @@
 """`Loop` on asyncio."""
 
 import asyncio
+import sys
 from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import Context
 from functools import partial
@@ -27,6 +28,10 @@ class AsyncioLoop:
         self._has_internals, self.current_task, self.switch, self.restore = handoff_asyncio.probed(
             loop
         )
+
+        self.eager_task: Callable[[], Any] | None = None
+        if sys.version_info >= (3, 12):
+            self.eager_task = asyncio.current_task
 
     def cancel_requests(self, task: Any) -> int:
         return task.cancelling() if task else 0

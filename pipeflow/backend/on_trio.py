@@ -33,8 +33,9 @@ class TrioLoop:
         self.time: Callable[[], float] = trio.current_time
         self.fine_time: Callable[[], float] = trio.lowlevel.current_clock().current_time
         self.current_task: Callable[[], Any] = trio.lowlevel.current_task
+        self.eager_task: Callable[[], Any] | None = None
         self.switch: Callable[[Any], object] = handoff_trio.set_task
-        self.restore: Callable[[Any], object] = handoff_trio.set_task
+        self.restore: Callable[[Any], object] = self.switch if handoff_trio.works() else bool
 
     def cancel_requests(self, task: Any) -> int:
         return 0

@@ -1,6 +1,6 @@
 """The work of stages that only pass records on, such as `fanout`, `deal` and `faninany`.
 
-Such a stage says where each record goes, and `_Forwarder.advance` moves it as far as it can go.
+Such a stage says where each record goes, and `_Forwarder.run_now` moves it as far as it can go.
 Where shortcuts are allowed its links call that, so that a record costs the stage no step.
 """
 
@@ -42,7 +42,7 @@ class _Forwarder(Waiter):
         super().__init__(stage.dispatcher)
         self.parked = True
         self._stage, self._route, self._reroute, self._merges = stage, route, reroute, merges
-        self._by_callback = stage.pipeline.run.mode.fuse
+        self._most_nested = MAX_DEPTH if stage.pipeline.run.mode.fuse else 0
         self._tell = stage.io._tell
         self._source: Link | None = None  # whose record is being passed on
         self._target: Link | None = None  # which has that record now, or has yet to make room
@@ -62,7 +62,7 @@ class _Forwarder(Waiter):
             while True:
                 await stage.let_loop_run()
                 await stage.check()
-                self.advance(False)
+                self.run_now(False, in_own_step=True)
                 if self._done:
                     break
                 await stage.wait(bell=self._bell)
@@ -79,20 +79,18 @@ class _Forwarder(Waiter):
     def wake(self) -> None:
         self.run_now(False)
 
-    def run_now(self, now: bool = True) -> None:
+    def run_now(self, now: bool = True, *, in_own_step: bool = False) -> None:
+        if self._busy or self._done:
+            return None
         # A long chain would overflow the stack.
-        if not self._by_callback or self.dispatcher.forwarding >= MAX_DEPTH:
-            self._bell.ring()
-        elif not (self._busy or self._done):
-            self.advance(now)
-
-    def advance(self, now: bool) -> None:
+        if not in_own_step and self.dispatcher.forwarding >= self._most_nested:
+            return self._bell.ring()
         dispatcher, stage, pending, tell = self.dispatcher, self._stage, self._pending, self._tell
         source, target = self._source, self._target
         dispatcher.forwarding += 1
         self._busy = True
         try:
-            while not stage.life.cancelled:
+            while stage.failure is None:
                 if target is not None:
                     if target.record is not EMPTY:
                         target.set_writer(self)
@@ -109,30 +107,32 @@ class _Forwarder(Waiter):
                         refusal(stage, stream, None, None)
                         self._try_others()
                         continue
-                    self._target = target = link
                     if link.record is not EMPTY:
-                        self._before = -1
+                        target, self._before = link, -1
                         pending.appendleft(stream)
                         continue
                     if tell is not None:
                         tell("output", stream, self._record)
-                    self._before, claim = link.consumed, stage.claim
-                    if stage.shares is not None:
-                        claim = load(stage, None, None)
-                    elif claim is not None:
-                        claim.share()
-                    link.put(self._record, claim, now)
-                    continue
+                    before = link.consumed
+                    if stage.shares is None:
+                        link.put(self._record, stage.claim, now)
+                    else:
+                        link.hand_over(self._record, load(stage, None, None), now)
+                    if link.consumed == before:
+                        target, self._before = link, before
+                        continue
+                    if pending:
+                        continue
                 # With its outputs gone it must still consume a record that they have taken.
-                if source is not None and not self._is_last:
+                if source is not None and not (self._is_last or stage.failure):
                     link, source, self._record, now = source, None, None, False
-                    if stage.claim is not None or stage.shares is not None:
-                        stage.put_down(None)
+                    if stage.claim is not None:
+                        stage.put_down(0)
                     if link.record is not EMPTY:
                         if tell is not None:
                             tell("consume", link.stream, link.record)
                         link.consume()
-                if self._is_last or stage.life is not _RUNNING:
+                if source is not None or stage.life is not _RUNNING:
                     self._done = True
                     break
                 number = stage.streams.next_arrival(False) if self._merges else 0
@@ -154,8 +154,7 @@ class _Forwarder(Waiter):
             self._done, self._error = True, error
         self._source, self._target, self._busy = source, target, False
         dispatcher.forwarding -= 1
-        if self._done:
-            self._bell.ring()
+        return self._bell.ring() if self._done else None
 
     def _try_others(self) -> None:
         if self._tell is not None:

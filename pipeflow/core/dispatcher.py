@@ -47,12 +47,11 @@ class Steppable(Protocol):
     send: Callable[[None], Any]
     task: Any
     depth: int
+    # It has yielded something of the event loop's. True if dispatching must stop for that.
+    await_outside: Callable[[Any], bool]
 
     @property
     def finished(self) -> bool: ...
-
-    def await_outside(self, signal: object) -> bool:
-        """It has yielded something of the event loop's. True if dispatching must stop for it."""
 
 
 class Owner(Protocol):
@@ -112,7 +111,7 @@ class Dispatcher:
         if self._resting:
             self.ready.extend(self._resting)
             self._resting.clear()
-        self.dispatch(True)
+        self.dispatch()
 
     def rest(self, stage: Steppable) -> None:
         """Step `stage` again after the event loop has had a turn."""
@@ -125,12 +124,6 @@ class Dispatcher:
         self.ready.append(stage)
         if self.idle:
             self.schedule()
-
-    def resume(self, stage: Steppable) -> None:
-        """Step at once a stage that was away. Only its host calls this."""
-        self.expected -= 1
-        self.ready.appendleft(stage)
-        self.dispatch(True)
 
     def dispatch_before_waiting(self, waiter: Any = None, first: Any = None) -> bool:
         """For a task that is about to wait on the run: what it waits for is often one step away.
@@ -150,7 +143,7 @@ class Dispatcher:
         task = self.loop.current_task() if waiter is None else waiter.task
         requests = cancel_requests(task)
         if first is None:
-            self.dispatch(True, True)
+            self.dispatch(same_slice=True)
         else:
             self.current, waiter.depth, thread.dispatching = waiter, self._first_depth, True
             try:
@@ -159,31 +152,33 @@ class Dispatcher:
                 self.current, thread.dispatching = None, False
         return cancel_requests(task) > requests
 
-    def dispatch(self, hand_off: bool, same_slice: bool = False) -> None:
+    def dispatch(
+        self, resumed: Steppable | None = None, hand_off: bool = True, same_slice: bool = False
+    ) -> None:
         """Step stages until none is ready or the slice is over.
 
-        Without `hand_off`, stop at a stage that has a task.
+        `resumed` was away, and goes first. Without `hand_off`, stop at a stage that has a task.
         """
+        ready = self.ready
+        if resumed is not None:
+            self.expected -= 1
+            ready.appendleft(resumed)
         if self.current is not None:
             return
-        ready, thread, switch = self.ready, self._thread, self.switch
-        current_task = self.loop.current_task
-        home = current_task()
+        loop, thread = self.loop, self._thread
+        home, was_dispatching = loop.current_task(), thread.dispatching
         depth = self._first_depth if hand_off else MAX_DEPTH
-        was_dispatching = thread.dispatching
-        thread.dispatching = True
-        self.idle = False
-        steps = _STEPS_PER_GLANCE
+        thread.dispatching, self.idle, steps = True, False, _STEPS_PER_GLANCE
         try:
             if not same_slice:
                 self.slice_end = perf_counter() + self.slice_length
             while ready:
                 stage = ready.popleft()
-                if stage.task is not None:
+                if (task := stage.task) is not None:
                     if not hand_off:
                         ready.appendleft(stage)
                         break
-                    switch(stage.task)
+                    loop.switch(task)
                 self.current = stage
                 stage.depth = depth
                 try:
@@ -196,8 +191,10 @@ class Dispatcher:
                     ready.appendleft(stage)
                     break
                 else:
-                    if signal is not PARKED and stage.await_outside(signal):
-                        break
+                    if signal is not PARKED:
+                        self.expected += 1
+                        if stage.await_outside(signal):
+                            break
                 steps -= 1
                 if not steps:
                     if perf_counter() > self.slice_end:
@@ -210,12 +207,10 @@ class Dispatcher:
         finally:
             self.current = None
             thread.dispatching = was_dispatching
-            if current_task() is not home:
-                self.loop.restore(home)
+            loop.restore(home)
             if ready:
                 self.schedule()
-        if not self.scheduled:
-            self.idle = True
+        self.idle = not self.scheduled
         if not (self.expected and self.watched):
             self.owner.at_rest()
 

@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterable
 from math import inf
 from typing import Any, Final
 
+from .dispatcher import PARK
 from .io import IO
 from .lifecycle import Life
-from .link import EMPTY, Link
+from .link import EMPTY
+from .loops import THROUGH_IO, after_parking, put
 from .receipts import Claim
 from .shares import NO_HOLD, Hold
-from .stage import Stage
+from .stage import BY_READ, Stage
 from .waiting import Bell, Waiter
 
 _RUNNING: Final = Life.RUNNING
@@ -23,17 +25,14 @@ class Gathered(Waiter):
     If it ends first, they are abandoned.
     """
 
-    __slots__ = ("_claims", "_deadline", "_is_taking", "_link", "_size", "_stage", "records")
-    _link: Link
-    _size: int
-    _deadline: float
+    __slots__ = ("_claims", "_room", "_stage", "records")
 
     def __init__(self, io: IO[Any, Any]) -> None:
         self._stage = stage = io._stage
         super().__init__(stage.dispatcher)
         self.records: list[Any] = []
         self._claims: list[Claim | None] = []
-        self._is_taking = False
+        self._room = 0  # for more records, while it is being filled
         stage.get_shares().queued[self._claims.__iter__] = None
 
     async def fill(self, size: int, deadline: float = inf, bell: Bell | None = None) -> bool:
@@ -41,60 +40,45 @@ class Gathered(Waiter):
 
         False if the batch is to go as it is: for end of file, for `deadline`, or to be flushed.
         """
-        stage, self._size, self._deadline = self._stage, size, deadline
+        stage, loop = self._stage, self.dispatcher.loop
         stage.put_down(None)
         while len(self.records) < size:
             if bell is None:
                 await stage.let_loop_run()  # a ring in the meantime would be lost
             await stage.check()
-            self._link = link = stage.inputs[0]
+            link = stage.inputs[0]
             must_flush, stage.must_flush = stage.must_flush and bool(self.records), False
-            if stage.life.finishing or (link.record is EMPTY and (must_flush or self._is_over())):
+            is_over = must_flush or link.ended or (deadline < inf and loop.time() >= deadline)
+            if stage.life.finishing or (link.record is EMPTY and is_over):
                 return False
-            link.reader, self.parked = self, True
+            self._room, self.parked = size - len(self.records), True
+            link.set_reader(self, self._take)
             try:
-                self.wake()
-                if self.parked:
+                while link.offer_again():
+                    pass
+                if self._room and not (is_over or link.ended):
                     await stage.wait(bell=bell, deadline=deadline)
             finally:
-                self.parked = False
                 if link.reader is self:
-                    link.reader = None
+                    link.set_reader(None)
             if bell is not None:
                 break
         return True
 
-    def _is_over(self) -> bool:
-        deadline = self._deadline
-        return self._link.ended or (deadline != inf and self.dispatcher.loop.time() >= deadline)
+    def _take(self, record: Any, claim: Claim | None, now: bool) -> bool:
+        if not self._room or self._stage.life is not _RUNNING:
+            return False
+        self.records.append(record)
+        self._claims.append(claim)
+        if claim is not None:
+            claim._count += 1
+        self._room = room = self._room - 1
+        if not room:
+            self._stage.nudge()
+        return True
 
     def wake(self) -> None:
-        if self._is_taking or not self.parked:
-            return
-        stage, link, records = self._stage, self._link, self.records
-        self._is_taking = True  # as a producer may write its next record within `take`
-        while stage.life is _RUNNING and link.reader is self and len(records) < self._size:
-            if link.record is not EMPTY:
-                records.append(link.record)
-                self._claims.append(link.take())
-            elif self._is_over():
-                break
-            else:
-                self._is_taking = False
-                return
-        self._is_taking = self.parked = False
-        stage.nudge()
-
-    def run_now(self) -> None:
-        """`wake` for a writer that goes straight on, written flat: it gains two fifths."""
-        link, records = self._link, self.records
-        if link.writer or self._is_taking or link.record is EMPTY or len(records) + 1 >= self._size:
-            self.wake()
-        elif self.parked and self._stage.life is _RUNNING:
-            records.append(link.record)
-            self._claims.append(link.claim)
-            link.record, link.claim = EMPTY, None
-            link.consumed += 1
+        self._stage.nudge()
 
     def hold(self) -> Hold:
         """One hold on them all."""
@@ -122,16 +106,19 @@ class Gathered(Waiter):
     async def write_each(self, results: Iterable[Any]) -> None:
         """Write a result for each record, with that record's receipts."""
         stage, claims = self._stage, self._claims
-        output = stage.io.output
+        write = put if stage.pipeline.run.mode.io is IO else THROUGH_IO[1]
         claims.reverse()
         stage.put_down(None)
         for result in results:
-            if (claim := claims.pop()) is None:
-                await output(result)
-            else:
-                stage.give(claim)
-                await output(result)
-                stage.put_down(0)
+            if (claim := claims.pop()) is not None:
+                stage.claim, stage.owns_claim = claim, BY_READ
+            if (wait := write(stage, result)) is not None:
+                await wait
+                if wait is PARK and (wait := after_parking(stage)) is not None:
+                    await wait
+            if claim is not None:
+                stage.claim, stage.owns_claim = None, 0
+                claim.finish()
         self._leave_queue()
 
     def _leave_queue(self) -> list[Claim | None]:
@@ -155,27 +142,23 @@ async def sift(io: IO[Any, Any], take: Callable[[Any], bool], deadline: float) -
     await stage.check()
     link = stage.inputs[0]
     if link.record is EMPTY and not (link.ended or stage.life.finishing):
-        link.reader = sieve = _Sieve(stage, take)
+        link.set_reader(sieve := _Sieve(stage, take), sieve.take)
         try:
             await stage.wait(deadline=deadline)
         finally:
             if link.reader is sieve:
-                link.reader = None
+                link.set_reader(None)
 
 
 class _Sieve(Waiter):
-    __slots__ = ("_link", "_stage", "_take")
+    __slots__ = ("_stage", "_take")
 
     def __init__(self, stage: Stage, take: Callable[[Any], bool]) -> None:
         super().__init__(stage.dispatcher)
-        self._stage, self._link, self._take = stage, stage.inputs[0], take
+        self._stage, self._take = stage, take
 
     def wake(self) -> None:
         self._stage.nudge()
 
-    def run_now(self) -> None:
-        link = self._link
-        if link.claim is None and self._stage.life is _RUNNING and self._take(link.record):
-            link.consume()
-        else:
-            self.wake()
+    def take(self, record: Any, claim: Claim | None, now: bool) -> bool:
+        return claim is None and self._stage.life is _RUNNING and self._take(record)

@@ -83,18 +83,24 @@ class IO(Generic[In, Out]):
         # `_take` for its commonest case, a stage between two others, written flat.
         stage = self._stage
         link = stage.inputs[0]
-        if stage.owns_claim or stage.shares is not None:
-            stage.put_down(0)
-        stage.claim = None
-        if link.given:
-            if link.writer is None and link.claim is None and not link.ended:
-                link.record = EMPTY
-                link.peeked = link.given = False
-                link.consumed += 1
-            else:
+        if not link.given or stage.shares is not None:
+            if stage.claim is not None or stage.shares is not None:
+                stage.put_down(0)
+            if link.given:
                 link.consume()
-        scope = stage.innermost_scope
-        if stage.dispatcher.current is stage and scope() is stage.safe_scope and not link.reader:
+        elif link.claim is None and link.writer is None and not link.ended:
+            link.record = EMPTY
+            link.peeked = link.given = False
+            link.consumed += 1
+        else:
+            stage.claim = None
+            link.consume()
+        if (
+            stage.dispatcher.current is stage
+            and stage.scopes.cancel_scope is stage.safe_scope
+            and (stage.eager_task is None or stage.eager_task() is stage.task)
+            and link.reader is None
+        ):
             if link.record is EMPTY and not link.ended:
                 link.reader = stage
                 stage.parked = True
@@ -106,9 +112,10 @@ class IO(Generic[In, Out]):
                 return await self._take(0, None, ITERATE)
             if link.record is not EMPTY and stage.safe_scope is not None:
                 link.peeked = link.given = True
-                stage.claim = link.claim
-                if stage.at_end:
-                    stage.pick_up(0, link)
+                if link.claim is not None:
+                    stage.claim = link.claim
+                    if stage.at_end:
+                        link.claim.reach_end()
                 return link.record  # type: ignore[no-any-return]
         return await self._take(0, None, ITERATE)
 
@@ -128,7 +135,7 @@ class IO(Generic[In, Out]):
         if link.given and how == ITERATE:
             link.consume()
         dispatcher = stage.dispatcher
-        is_safe = dispatcher.current is stage and stage.innermost_scope() is stage.safe_scope
+        is_safe = stage.is_undisturbed()
         if is_safe and link.record is EMPTY and not (link.ended or link.reader) and timeout is None:
             link.reader = stage
             stage.parked = True
@@ -168,7 +175,7 @@ class IO(Generic[In, Out]):
         streams, dispatcher = stage.streams, stage.dispatcher
         stage.put_down(None)
         deadline = inf if timeout is None else self.now() + timeout
-        is_safe = dispatcher.current is stage and stage.innermost_scope() is stage.safe_scope
+        is_safe = stage.is_undisturbed()
         while True:
             if not is_safe:
                 await stage.check()
@@ -210,28 +217,33 @@ class IO(Generic[In, Out]):
             link = stage.outputs[stream]
         except IndexError:
             raise _undefined(OUTPUT, stream) from None
-        scope = stage.innermost_scope
         if (
             stage.dispatcher.current is not stage
-            or scope() is not stage.safe_scope
+            or stage.scopes.cancel_scope is not stage.safe_scope
+            or (stage.eager_task is not None and stage.eager_task() is not stage.task)
             or link.record is not EMPTY
             or link.severed
             or link.writer is not None
         ):
             return await transfers.write(stage, record, stream, holds, receipt)
-        if stage.shares is not None or holds is not None or (receipt and stage.claim):
-            holds = holds if holds is None else tuple(holds)
-            claim = transfers.load(stage, holds, receipt)
-        elif (claim := stage.claim) is None:
-            claim = receipt
-        else:
-            claim._count += 1
         before = link.consumed
-        if link.reader is None or link.watched or link.taker is not None:
-            link.put(record, claim, True)
+        if stage.shares is not None or holds is not None or (receipt is not None and stage.claim):
+            holds = holds if holds is None else tuple(holds)
+            link.hand_over(record, transfers.load(stage, holds, receipt), True)
+        elif receipt is not None:
+            link.put(record, receipt, True)
+            if receipt._count > 1:
+                receipt._count -= 1
+            else:
+                receipt.finish()
+        elif (reader := link.reader) is None or link.taker is not None or link.watched:
+            link.put(record, stage.claim, True)
         else:
-            link.record, link.claim = record, claim
-            link.reader.run_now()
+            link.record = record
+            if stage.claim is not None:
+                link.claim = stage.claim
+                link.claim._count += 1
+            reader.run_now()
         if stage.safe_scope is not None:
             if link.record is not EMPTY:
                 link.writer = stage
@@ -266,10 +278,12 @@ class IO(Generic[In, Out]):
             raise transfers.refusal(stage, stream, holds, receipt)
         if link.record is not EMPTY:
             raise RuntimeError(f"the previous record on output {stream} has not been consumed")
-        holds = holds if holds is None else tuple(holds)
-        has_claims = stage.claim or stage.shares or receipt or holds
         link.left_at = link.consumed
-        link.put(record, transfers.load(stage, holds, receipt) if has_claims else None)
+        if stage.shares is None and receipt is None and holds is None:
+            link.put(record, stage.claim)
+            return
+        holds = holds if holds is None else tuple(holds)
+        link.hand_over(record, transfers.load(stage, holds, receipt))
         for hold in holds or ():
             hold.release()
 
@@ -300,7 +314,7 @@ class IO(Generic[In, Out]):
             stage.put_down(input)
         if perf_counter() > stage.dispatcher.slice_end:  # some neighbours never make it wait
             await stage.let_loop_run()
-        is_safe = stage.dispatcher.current is stage and stage.innermost_scope() is stage.safe_scope
+        is_safe = stage.is_undisturbed()
         while True:
             if not is_safe:
                 await stage.check()
@@ -539,7 +553,7 @@ class IO(Generic[In, Out]):
         """
         stage = self._stage
         dispatcher = stage.dispatcher
-        is_safe = dispatcher.current is stage and stage.innermost_scope() is stage.safe_scope
+        is_safe = stage.is_undisturbed()
         if is_safe and timeout is None:
             bell.waiters.append(stage)
             stage.awaiting = stage, bell, inf

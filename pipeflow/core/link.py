@@ -15,6 +15,10 @@ from .waiting import Waiter
 
 EMPTY: Final[Any] = object()
 
+# A consumer's way to have a record at once, so that it never lies on the link. It is given the
+# record, its claim and `now`; takes a share if it keeps the record; and returns False to decline.
+Taker = Callable[[Any, Claim | None, bool], bool]
+
 
 class End(Protocol):
     """The streams at one end of a link."""
@@ -73,7 +77,7 @@ class Link:
         self.consumer: End | None = None
         self.stream = 0  # the consumer's number for it
         self.reader: Waiter | None = None
-        self.taker: Callable[[Any], object] | None = None  # all that the consumer would do
+        self.taker: Taker | None = None
         self.severed = False  # by the consumer
         self.unwanted = False  # the consumer will take no more, and is about to sever it
         self.watched = False  # by `any_input`
@@ -84,47 +88,63 @@ class Link:
         """Whether the producer would write a refused record elsewhere."""
         return self.producer is not None and self.producer.retries
 
-    def set_reader(self, reader: Waiter | None) -> None:
-        """Have `reader` woken for each record, and for the end of file."""
-        self.reader = reader
+    def set_reader(self, reader: Waiter | None, taker: Taker | None = None) -> None:
+        """Have `reader` woken for the end of file, and for each record that `taker` declines."""
+        if self is not UNCONNECTED:
+            self.reader, self.taker = reader, taker
 
     def set_writer(self, writer: Waiter | None) -> None:
         """Have `writer` woken whenever a record has been consumed, or the link severed."""
         if self is not UNCONNECTED:
             self.writer = writer
 
-    def put(self, record: Any, claim: Claim | None, now: bool = False) -> None:
-        """Write a record on a link that has none, and give the link a share of `claim`.
+    def put(self, record: Any, claim: Claim | None, now: bool = False) -> bool:
+        """Write a record on a link that has none. The link takes a share of its own in `claim`.
 
         With `now`, from a writer that is about to wait, the consumer may run within this call.
+        True if a taker has had the record. The writer is then not woken.
         """
-        if self.taker is not None:
-            self.taker(record)
+        if self.taker is not None and self.taker(record, claim, now):
             self.consumed += 1
+            return True
+        if self.severed:
             if claim is not None:
-                claim.reach_end()
-                claim.finish()
-        elif self.severed:
-            if claim is not None:
-                claim.abandon(Unfinished("the next stage had ended"))
-        else:
-            self.record, self.claim = record, claim
-            if self.watched:
-                self.announce(now)
-            elif self.reader is not None:
-                if now:
-                    self.reader.run_now()
-                else:
-                    self.reader.wake()
+                claim.fail(Unfinished("the next stage had ended"))
+            return False
+        if claim is not None:
+            claim._count += 1
+            self.claim = claim
+        self.record = record
+        if self.watched:
+            self.announce(now)
+        elif (reader := self.reader) is not None:
+            reader.run_now() if now else reader.wake()
+        return False
+
+    def hand_over(self, record: Any, claim: Claim | None, now: bool = False) -> bool:
+        """`put`, after which the writer's own share is finished."""
+        is_taken = self.put(record, claim, now)
+        if claim is not None:
+            claim.finish()
+        return is_taken
+
+    def offer_again(self, now: bool = False) -> bool:
+        """Consume the record that waits here, if the taker will now have it."""
+        if (
+            self.record is EMPTY
+            or self.taker is None
+            or not self.taker(self.record, self.claim, now)
+        ):
+            return False
+        self.consume()
+        return True
 
     def announce(self, now: bool = False) -> None:
         """Tell the consumer that there is a record, or an end of file."""
-        watcher = None
-        if self.watched and self.consumer is not None:
-            self.consumer.note_arrival(self)
-            watcher = self.consumer.watcher
-        if watcher is not None:
-            watcher.run_now() if now else watcher.wake()
+        if self.watched and (consumer := self.consumer) is not None:
+            consumer.note_arrival(self)
+            if (watcher := consumer.watcher) is not None:
+                watcher.run_now() if now else watcher.wake()
         if self.reader is not None:
             self.reader.run_now() if now else self.reader.wake()
 
@@ -154,12 +174,6 @@ class Link:
                 self._lose(claim)
         self.consume()
         return claim
-
-    def reject(self, error: BaseException) -> None:
-        """`consume`, but the link's share is abandoned."""
-        if self.claim is not None:
-            self.claim.fail(error)
-        self.consume()
 
     def _lose(self, claim: Claim) -> None:
         refusal, self.refusal = self.refusal, None

@@ -27,17 +27,24 @@ GLANCE: Final = 7  # a stage that never has to wait lets others run, once in eig
 @protected
 def take(stage: Stage) -> Any:
     """Consume the last record of input 0, and give the next, which stays on its link."""
-    link, dispatcher = stage.inputs[0], stage.dispatcher
+    link = stage.inputs[0]
     if link.reader is stage:
         link.reader = None
     elif link.given:
-        if stage.owns_claim or stage.shares is not None:
+        if stage.shares is not None:
             stage.put_down(0)
-        stage.claim = None
-        link.consume()
-        if not link.consumed & GLANCE and perf_counter() > dispatcher.slice_end:
+        if link.claim is None and not link.ended:
+            link.record = EMPTY
+            link.peeked = link.given = False
+            link.consumed += 1
+            if link.writer is not None:
+                link.writer.wake()
+        else:
+            stage.claim = None
+            link.consume()
+        if not link.consumed & GLANCE and perf_counter() > stage.dispatcher.slice_end:
             return EMPTY
-    if dispatcher.current is not stage or stage.own_scope() is not stage.safe_scope:
+    if stage.dispatcher.current is not stage or stage.scopes.cancel_scope is not stage.safe_scope:
         return EMPTY
     if link.record is EMPTY:
         if link.ended or link.reader is not None:
@@ -47,39 +54,38 @@ def take(stage: Stage) -> Any:
         return PARK
     link.peeked = link.given = True
     stage.claim = link.claim
-    if stage.at_end:
-        stage.pick_up(0, link)
     return link.record
 
 
 @protected
 def put(stage: Stage, record: object) -> Awaitable[None] | None:
     """Write to output 0. None if the record has been consumed, or else what to await."""
-    link, dispatcher = stage.outputs[0], stage.dispatcher
+    link = stage.outputs[0]
     if (
-        dispatcher.current is not stage
-        or stage.own_scope() is not stage.safe_scope
+        stage.dispatcher.current is not stage
+        or stage.scopes.cancel_scope is not stage.safe_scope
         or link.record is not EMPTY
         or link.severed
     ):
         return stage.io.output(record)  # type: ignore[no-any-return]
-    if stage.shares is not None:
-        claim = load(stage, None, None)
-    elif (claim := stage.claim) is not None:
-        claim._count += 1
     before = link.consumed
-    link.put(record, claim, True)
-    if stage.safe_scope is None or link.severed:
+    if stage.shares is None or not stage.shares.adds_to_outputs:
+        link.put(record, stage.claim, True)
+    else:
+        link.hand_over(record, load(stage, None, None), True)
+    if stage.safe_scope is None:
         return await_consumption(stage, link, before, 0, None)
-    if link.consumed == before:
+    if link.record is not EMPTY:
         link.writer = stage
         stage.parked = True
+    elif link.consumed == before:
+        return await_consumption(stage, link, before, 0, None)
     elif before & GLANCE:
         return None
-    elif perf_counter() > dispatcher.slice_end:
-        dispatcher.rest(stage)
-    elif dispatcher.ready:
-        dispatcher.ready.append(stage)
+    elif perf_counter() > stage.dispatcher.slice_end:
+        stage.dispatcher.rest(stage)
+    elif stage.dispatcher.ready:
+        stage.dispatcher.ready.append(stage)
     else:
         return None
     stage.writing, stage.written_before = link, before

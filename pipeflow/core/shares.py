@@ -60,7 +60,16 @@ def claims_of(holds: Iterable[Hold]) -> list[Claim]:
 class Shares:
     """All that a stage has beyond the record in hand from input 0. Most stages never need one."""
 
-    __slots__ = ("all_held", "failure", "holds", "inherited", "others", "queued", "was_refused")
+    __slots__ = (
+        "adds_to_outputs",
+        "all_held",
+        "failure",
+        "holds",
+        "inherited",
+        "others",
+        "queued",
+        "was_refused",
+    )
 
     def __init__(self, failure: BaseException | None) -> None:
         self.failure = failure  # why the stage was cancelled: whatever it gets after that fails
@@ -71,13 +80,14 @@ class Shares:
         self.inherited: Claim | None = None  # what the caller of a subroutine had in hand
         # Each lists the claims of records that the stage has taken, and keeps in a queue.
         self.queued: dict[Callable[[], Iterable[Claim | None]], None] = {}
+        self.adds_to_outputs = False  # or once did: it has had holds, others, or a refusal
         self.was_refused = False  # it has met end of file where it wanted to write, or to go on
 
     def keep(self, claim: Claim) -> Hold:
         """Turn a share of the caller's into a hold."""
         if self.failure is not None:
             claim.fail(self.failure)
-        hold = Hold(self, claim)
+        hold, self.adds_to_outputs = Hold(self, claim), True
         self.holds[hold] = None
         if (earlier := self.all_held) is not None:
             self.all_held = Claim((earlier, claim))

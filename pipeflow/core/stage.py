@@ -10,7 +10,7 @@ from typing import Any, Final, Protocol
 import anyio
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
-from ..backend.loop import Host, interruptible, protected
+from ..backend.loop import Host, Scopes, interruptible, protected
 from ..backend.scopes import CancelOnceScope
 from ..errors import EndOfFile, StageError, Unfinished
 from ..fusion.fused import Fusion
@@ -57,6 +57,16 @@ class Group(Protocol):
         """End it now, without an end of file. Open receipts fail."""
 
 
+class _NoScopes:
+    __slots__ = ("cancel_scope",)
+
+    def __init__(self) -> None:
+        self.cancel_scope: object = False
+
+
+_NO_SCOPES: Final = _NoScopes()
+
+
 @protected
 class Stage(Waiter):
     """One stage of a run, or several that were fused. It tells its `pipeline` how it ends."""
@@ -65,6 +75,7 @@ class Stage(Waiter):
         "_base_scope",
         "_usual_scope",
         "at_end",
+        "await_outside",
         "awaiting",
         "batches",
         "claim",
@@ -72,11 +83,11 @@ class Stage(Waiter):
         "coroutine",
         "counted_by",
         "depth",
+        "eager_task",
         "failure",
         "follows_outputs",
         "fusion",
         "host",
-        "innermost_scope",
         "inputs",
         "io",
         "lends_context",
@@ -87,11 +98,11 @@ class Stage(Waiter):
         "node",
         "on_cancel",
         "outputs",
-        "own_scope",
         "owns_claim",
         "pipeline",
         "safe_scope",
         "scope",
+        "scopes",
         "send",
         "shared",
         "shares",
@@ -102,6 +113,7 @@ class Stage(Waiter):
     )
     io: Any
     send: Callable[[None], Any]
+    await_outside: Callable[[Any], bool]
     writing: Link  # while a generated loop is parked in `put`
     written_before: int
 
@@ -130,10 +142,10 @@ class Stage(Waiter):
         self.must_flush = False
         self.depth = 0  # of its present step, within other stages' outputs
         self.max_depth = MAX_DEPTH
-        # While `innermost_scope() is safe_scope`, no cancellation or ending can be due, and `io`
+        # While `scopes.cancel_scope is safe_scope`, no cancellation or ending can be due, and `io`
         # takes its short paths. `alert` spoils the comparison.
-        self.innermost_scope: Callable[[], object] = bool
-        self.own_scope: Callable[[], object] = bool  # the same, if only its own coroutine asks
+        self.scopes: Scopes = _NO_SCOPES
+        self.eager_task: Callable[[], Any] | None = None  # see `Loop`
         self.safe_scope: object = False
         self._usual_scope: object = False
         self._base_scope: object = None
@@ -172,7 +184,8 @@ class Stage(Waiter):
         link.peeked = True
         if (claim := link.claim) is not None:
             if stream:
-                self.get_shares().others[stream] = claim.share()
+                shares = self.get_shares()
+                shares.others[stream], shares.adds_to_outputs = claim.share(), True
             else:
                 self.claim = claim
             if self.at_end:
@@ -206,7 +219,8 @@ class Stage(Waiter):
 
     def note_refusal(self) -> None:
         if self.claim is not None or self.shares is not None:
-            self.get_shares().was_refused = True
+            shares = self.get_shares()
+            shares.was_refused = shares.adds_to_outputs = True
 
     def record_context(self) -> Context | None:
         """The context variables of the record in hand, if it has its own."""
@@ -223,8 +237,9 @@ class Stage(Waiter):
 
     def start(self, body: Body, *, needs_task: bool) -> None:
         self.coroutine = self._live(body, needs_task)
-        self.send = self.coroutine.send
-        self.check_outputs()
+        self.send, self.await_outside = self.coroutine.send, self._refuse_await
+        if not self.streams.open_outputs or self.node.call.declaration.ends_with_output:
+            self.check_outputs()
         self.parked = True
         self.wake()
 
@@ -252,12 +267,13 @@ class Stage(Waiter):
         dispatcher.expected += 1
         if self.pipeline.run.hands_off():
             self.host = dispatcher.loop.host(self)
+            self.await_outside = self.host.forward
         else:
             self.task = dispatcher.loop.spawn(self._move_in, self.name, self.context)
         await PARK
         self.scope = CancelOnceScope(dispatcher.loop, self.task).__enter__()
         if self.host is not None:
-            self.own_scope, self.innermost_scope = self.host.scope_probes()
+            self.scopes, self.eager_task = self.host.scopes(), dispatcher.loop.eager_task
         self.trust_scope()
         if self.life.finishing:
             self.happen(Event.TASK_TAKEN)
@@ -292,6 +308,7 @@ class Stage(Waiter):
                 switch(self.task)
             signal = send(None) if self.context is outer.context else self.context.run(send, None)
             if signal is not PARKED:
+                dispatcher.expected += 1
                 self.await_outside(signal)
         except StopIteration:
             pass
@@ -306,10 +323,7 @@ class Stage(Waiter):
             switch(outer.task)
         return None
 
-    def await_outside(self, signal: object) -> bool:
-        self.dispatcher.expected += 1
-        if self.host is not None:
-            return self.host.forward(signal)
+    def _refuse_await(self, signal: object) -> bool:
         self.throw_next(RuntimeError("a stepped stage may await only its io"))
         self.dispatcher.bring_back(self)
         return False
@@ -335,9 +349,15 @@ class Stage(Waiter):
         """Whether the caller is the stage's own coroutine, under the dispatcher."""
         dispatcher = self.dispatcher
         return dispatcher.current is self and (
-            self.task is None
-            or self.innermost_scope() is self._usual_scope
-            or dispatcher.loop.current_task() is self.task
+            self.task is None or dispatcher.loop.current_task() is self.task
+        )
+
+    def is_undisturbed(self) -> bool:
+        """Whether it is stepped here, and no cancellation or ending can be due."""
+        return (
+            self.dispatcher.current is self
+            and self.scopes.cancel_scope is self.safe_scope
+            and (self.eager_task is None or self.eager_task() is self.task)
         )
 
     async def check(self) -> None:
@@ -442,12 +462,15 @@ class Stage(Waiter):
 
     def has_entered_scope(self) -> bool:
         """Whether its task is within a cancel scope that is not ours."""
+        if self.host is not None:
+            return self.scopes.cancel_scope is not self._usual_scope
         return self.dispatcher.loop.innermost_scope(self.task) is not self._base_scope
 
     def trust_scope(self) -> None:
         """Only we cancel the innermost scope, and we `alert` when we do."""
-        self._base_scope = self.dispatcher.loop.innermost_scope(self.task)
-        self._usual_scope = self.innermost_scope()
+        if self.host is None:
+            self._base_scope = self.dispatcher.loop.innermost_scope(self.task)
+        self._usual_scope = self.scopes.cancel_scope
         if self.safe_scope is not None:
             self.safe_scope = self._usual_scope
 
@@ -562,6 +585,7 @@ class Stage(Waiter):
         if self.life.finishing and self.was_cut:
             self.streams.cut = True
         self.life = Life.ENDED
+        self.await_outside = bool  # which has no cycle
         self.streams.close()
         self.cancel_alarm()
         if self.host is not None:

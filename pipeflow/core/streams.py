@@ -1,11 +1,10 @@
 """The streams of one stage, and every way in which they are rewired."""
 
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
 from ..graph.declaration import INPUT, OUTPUT
-from .link import EMPTY, UNCONNECTED, Link
+from .link import EMPTY, UNCONNECTED, Link, Taker
 from .receipts import Claim
 from .waiting import Waiter
 
@@ -39,7 +38,7 @@ class Streams:
         self.open_outputs = self._taken = self._written = 0
         self.closed = False
         self.cut = False  # the stage, or a source before it, was stopped before its true end
-        self._taker: Callable[[Any], object] | None = None
+        self._taker: Taker | None = None
         self._listener: Waiter | None = None
         # By side and stream: whom a link goes back to, and the links that a newer one covers.
         self._borrowed: dict[tuple[str, int], tuple[Streams, int]] | None = None
@@ -49,8 +48,8 @@ class Streams:
         self._feeding = 0
         self.watcher: Waiter | None = None
 
-    def take_by(self, taker: Callable[[Any], object] | None) -> None:
-        """Let the producer call `taker` with a record, which has then reached its end."""
+    def take_by(self, taker: Taker | None) -> None:
+        """Have each record of input 0 offered to `taker`, whatever its link."""
         self._taker = taker
         if self.inputs[0] is not UNCONNECTED:
             self.inputs[0].taker = taker

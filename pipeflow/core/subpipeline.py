@@ -18,8 +18,8 @@ from ..log import Logger
 from . import loops
 from .io import IO
 from .lifecycle import Event
-from .link import Link
-from .receipts import join
+from .link import Link, Taker
+from .receipts import Claim, join
 from .stage import Body, Stage
 from .transfers import cargo
 from .waiting import Bell
@@ -184,7 +184,7 @@ class Subpipeline:
         moves = loops.QUICK if self.run.mode.io is IO else loops.THROUGH_IO
         stage.fusion = Fusion(unit.loop, members, [*moves, *given], stage)
         if unit.instant:
-            stage.streams.take_by(work.function)  # type: ignore[union-attr]
+            stage.streams.take_by(_delivering_to(work.function))  # type: ignore[union-attr]
         return stage, stage.fusion.body, unit.loop.needs_task
 
     def _far_end(self, connector: Connector, side: str, issuer: Stage | None, lend: bool) -> FarEnd:
@@ -358,6 +358,16 @@ def _body(node: Node, work: Work[Any, Any]) -> Body | None:
     return work
 
 
+def _delivering_to(sink: Callable[[Any], object]) -> Taker:
+    def take(record: Any, claim: Claim | None, now: bool) -> bool:
+        sink(record)
+        if claim is not None:
+            claim.reach_end()
+        return True
+
+    return take
+
+
 def _is_reusable(unit: Unit, nodes: list[Node]) -> bool:
     return all(nodes[number].call.declaration.reusable for number in unit.nodes)
 
@@ -394,7 +404,8 @@ def _pass_link(issuer: Stage, side: str, stream: int, heir: Stage, to: int, *, l
     if side == INPUT:
         issuer.put_down(stream)
         return
-    heir.at_end |= issuer.at_end and heir.node.call.declaration.discards_output
+    if heir.fusion is None:  # a generated loop leaves it to the stage that discards its output
+        heir.at_end |= issuer.at_end and heir.node.call.declaration.discards_output
     claims = cargo(issuer, None if lend else ())
-    if claims and heir.get_shares().inherited is None:
-        heir.get_shares().inherited = join(claims)
+    if claims and (shares := heir.get_shares()).inherited is None:
+        shares.inherited, shares.adds_to_outputs = join(claims), True

@@ -79,7 +79,7 @@ async def write(
     link = await _await_room(stage, stream, holds, receipt)
     holds = holds if holds is None else tuple(holds)
     before = link.consumed
-    link.put(record, load(stage, holds, receipt))
+    link.hand_over(record, load(stage, holds, receipt))
     await await_consumption(stage, link, before, stream, receipt)
     for hold in holds or ():
         hold.release()
@@ -92,10 +92,14 @@ def load(stage: Stage, holds: Sequence[Hold] | None, receipt: Receipt | None) ->
     shares = stage.shares
     if shares is not None:
         shares.was_refused = False
-    if holds is not None and len(holds) == 1 and not (shares and shares.inherited):
-        claims = [] if (claim := holds[0].claim) is None else [claim]
-    else:
+    if shares is not None and (
+        shares.inherited or (holds is None and (shares.holds or shares.others))
+    ):
         claims = cargo(stage, holds)
+    elif holds is not None:
+        claims = claims_of(holds)
+    else:
+        claims = [] if stage.claim is None else [stage.claim]
     if not claims:
         return receipt
     if receipt is not None:

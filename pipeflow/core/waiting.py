@@ -128,4 +128,4 @@ class Bell:
         if dispatcher is not None and exception() is not None:
             dispatcher.schedule()
         elif dispatcher is not None:
-            dispatcher.dispatch(dispatcher.loop.current_task() is None)
+            dispatcher.dispatch(None, dispatcher.loop.current_task() is None)

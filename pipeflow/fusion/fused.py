@@ -73,7 +73,7 @@ class Fusion:
         self._paced_at = now
         if now > slice_end:
             await stage.let_loop_run()
-        if stage.innermost_scope() is not stage.safe_scope or dispatcher.current is not stage:
+        if not stage.is_undisturbed():
             await stage.check()
         return self._stride
 

@@ -117,6 +117,7 @@ class Select(Step[In, In]):
         wired = io.connected(0), io.connected(1)
         opened: Any = nullcontext(self.function) if self.open is None else self.open(io)
         async with opened as given:
+            recover: Any
             test, recover = given if self.recovers else (given, None)
             async for record in io:
                 try:

@@ -153,7 +153,7 @@ class AutoDealer(Dealer):
 
     def _resume_and_deal(self) -> None:
         self.resume_timing()
-        self.deal(False)
+        self.deal()
 
     def _take_timed(self) -> Process:
         process: Any = self.free.pop()
@@ -192,7 +192,7 @@ class AutoDealer(Dealer):
         if self.is_timing and all(process.began <= since for process in self._counted()):
             room = min(self.busy + size // 4 + 1, self._shrunk_from)
             self.resize(max(room - size - self.held, 0))
-        self.deal(False)
+        self.deal()
 
     def _discount_held(self) -> None:
         assert self.settings.patience is not None
@@ -202,4 +202,4 @@ class AutoDealer(Dealer):
                 if process.began <= since:
                     process.hold()
             self.resize(_BURST * self.held if self.held == self.busy else 0)
-            self.deal(False)
+            self.deal()

@@ -17,6 +17,7 @@ from typing import Any, Final
 from ...core.lifecycle import Life
 from ...core.link import EMPTY, Link
 from ...core.receipts import Claim, Marker, unmarked
+from ...core.shares import Hold
 from ...core.stage import Group, Stage
 from ...core.transfers import load
 from ...core.waiting import Bell, Waiter
@@ -54,11 +55,19 @@ class Job(Marker):
     def on_gone(self) -> None:
         # Not as soon as it fails: later results would pass before the failure had ended the run.
         self.done = True
-        order, jobs = self.order, self.order.jobs
-        order.kept -= self.kept
+        jobs, collector = self.order.jobs, self.owner
+        if self.kept:
+            self.order.kept -= 1
         if jobs[0] is self:
-            self.owner.advance(order)
-        elif len(jobs) > self.owner.window and jobs[-1] is self and not self.results:
+            jobs.popleft()
+            if (
+                collector.is_full
+                or collector.buffered
+                or collector.bypasses
+                or (jobs and jobs[0].done)
+            ):
+                collector.advance(self.order)
+        elif len(jobs) > collector.window and jobs[-1] is self and not self.results:
             jobs.pop()  # so that any number can be filtered out while a batch fills
 
 
@@ -74,21 +83,48 @@ class Outbox(Waiter):
         self.parked, self.queued = True, False
         self.latest: tuple[Claim | None, Job | None, Claim | None] = None, None, None
         self.written_for = -1  # how many its process had consumed at its latest result
-        link.set_reader(self)
+        link.set_reader(self, self.take)
 
     def wake(self) -> None:
-        self.run_now(False)
-
-    def run_now(self, now: bool = True) -> None:
         if not self.queued:
             self.queued = True
             self.collector.ready.append(self)
-            self.collector.pass_on(now)
+            self.collector.pass_on()
 
-    def unmarked(self, claim: Claim) -> tuple[Job | None, Claim | None]:
+    def take(self, record: Any, claim: Claim | None, now: bool) -> bool:
+        """Write a result, or buffer it if it is early. One that has queued has the first turn."""
+        collector = self.collector
+        target = collector.target
+        if not self.queued and (collector.ready or collector.due or collector.is_passing):
+            return False
+        if target.record is not EMPTY or collector.stage.life is not _RUNNING:
+            return False
+        job = self.process.job
+        if collector.marks:
+            if type(claim) is Job and claim.owner is collector:
+                job, claim = claim, claim.inner
+            else:
+                job, claim = (None, None) if claim is None else self._unmarked(claim)
+        if job is None and collector.order.jobs:
+            job = collector.order.jobs[-1]  # Nobody's result, such as a total, goes last.
+        if collector.bypasses and claim is not None and collector.holds_back(self, job, claim):
+            return False
+        if job is not None and job is not job.order.jobs[0]:
+            return collector.buffer(self, job, record, claim)
+        if collector.inherits:
+            collector.write(record, claim and claim.share())
+        elif self.queued:
+            target.put(record, claim)
+        else:
+            collector.is_passing = True
+            target.put(record, claim, now)
+            collector.is_passing = False
+            if collector.ready or collector.due:
+                collector.pass_on()
+        return True
+
+    def _unmarked(self, claim: Claim) -> tuple[Job | None, Claim | None]:
         """The oldest job in a result's claim, and the claim without this pool's jobs."""
-        if type(claim) is Job and claim.owner is self.collector:
-            return claim, claim.inner
         if claim is not self.latest[0]:  # all that comes of one batch has the same
             jobs, rest = unmarked(claim, self.collector)
             self.latest = claim, min(jobs, key=lambda job: job.number, default=None), rest
@@ -116,9 +152,9 @@ class Collector(Waiter):
         self.buffered = 0  # with those that are due
         self.target = stage.outputs[0]
         self._written_before = self.target.consumed
-        self._inherits = stage.get_shares().inherited is not None
+        self.inherits = stage.get_shares().inherited is not None
         self._spare_streams: list[int] = []
-        self._passing = self._ending = False
+        self.is_passing = self._ending = False
         self._ended = Bell(self._wakers)
         self._dealing: Group
         stage.get_shares().queued[self._buffered_claims] = None
@@ -156,12 +192,11 @@ class Collector(Waiter):
 
     def wake(self) -> None:
         if self.ready or self.due:
-            self.pass_on(False)
+            self.pass_on()
 
     def advance(self, order: Order) -> None:
-        """Its oldest job is done."""
+        """Its oldest job has gone."""
         jobs = order.jobs
-        jobs.popleft()
         while jobs:
             oldest = jobs[0]
             if oldest.results is not None:
@@ -175,7 +210,7 @@ class Collector(Waiter):
         if self.refused:
             self._look_again(order)
         if self.due or self.ready:
-            self.pass_on(False)
+            self.pass_on()
         if self.is_full:
             self._make_room()
 
@@ -193,19 +228,18 @@ class Collector(Waiter):
             del refused[outbox]
             self.ready.append(outbox)
 
-    def pass_on(self, now: bool) -> None:
-        """Write every result that can be. With `now`, the first one's consumer may run at once."""
-        if self._passing:
+    def pass_on(self) -> None:
+        """Write every result that has had to wait, and now can be written."""
+        if self.is_passing:
             return
-        self._passing = True
+        self.is_passing = True
         target, ready, due = self.target, self.ready, self.due
         while (ready or due) and target.record is EMPTY:
             if target.severed or self.stage.life is not _RUNNING:
                 break
             if due:
-                record, claim = due.popleft()
-                self._write(record, claim, now)
                 self.buffered -= 1
+                self.write(*due.popleft())
                 if self.refused:
                     self._look_again(self.order)
                 if self.is_full:
@@ -213,40 +247,23 @@ class Collector(Waiter):
                 continue
             outbox = ready.popleft()
             link = outbox.link
-            record, claim = link.record, link.claim
-            if record is EMPTY:
+            if link.record is EMPTY:
                 self._note_end(outbox)
-                continue
-            job = outbox.process.job
-            if self.marks:
-                job, claim = (None, None) if claim is None else outbox.unmarked(claim)
-            if job is None and self.order.jobs:
-                job = self.order.jobs[-1]  # Nobody's result, such as a total, goes last.
-            if self.bypasses and claim is not None and self._holds_back(outbox, job, claim):
-                continue
-            if job is not None and job is not job.order.jobs[0]:
-                self._buffer(outbox, job, claim)
-                continue
-            outbox.queued = False
-            if claim is not None:
-                claim.share()
-            link.consume()
-            if self._inherits:
-                self._write(record, claim, now)
-            else:
-                target.put(record, claim, now)
-            now = False
-        self._passing = False
+            elif outbox.take(link.record, link.claim, False):
+                outbox.queued = False
+                link.consume()
+        self.is_passing = False
         if self._ending:
             self._ended.ring()
 
-    def _write(self, record: Any, claim: Claim | None, now: bool) -> None:
-        if self._inherits:
-            hold = None if claim is None else self.stage.get_shares().keep(claim)
-            claim = load(self.stage, [hold] if hold else [], None)
-            if hold is not None:
-                hold.release()
-        self.target.put(record, claim, now)
+    def write(self, record: Any, claim: Claim | None) -> None:
+        """With a share of `claim`, and whatever the pool has inherited."""
+        if self.inherits:
+            carried = load(self.stage, [Hold(None, claim)], None)
+            if claim is not None:
+                claim.finish()
+            claim = carried
+        self.target.hand_over(record, claim)
 
     def _note_end(self, outbox: Outbox) -> None:
         outbox.queued, link = False, outbox.link
@@ -255,28 +272,29 @@ class Collector(Waiter):
             self.stage.streams.sever(INPUT, link.stream)
             self._spare_streams.append(link.stream)
 
-    def _holds_back(self, outbox: Outbox, job: Job | None, claim: Claim) -> bool:
+    def holds_back(self, outbox: Outbox, job: Job | None, claim: Claim) -> bool:
         if (bypass := self.bypasses.get(id(claim.context))) is None:
             return False
         # A process that delays records may have the earlier job too, behind this result.
         is_early = job is not None and job.order.bypass is bypass and job is not job.order.jobs[0]
         if bypass.must_wait(outbox) or (is_early and not self.marks):
-            bypass.hold(outbox)
+            if outbox.queued:
+                bypass.hold(outbox)
             return True
         outbox.written_for = outbox.process.inbox.consumed
         return False
 
-    def _buffer(self, outbox: Outbox, job: Job, claim: Claim | None) -> None:
+    def buffer(self, outbox: Outbox, job: Job, record: Any, claim: Claim | None) -> bool:
         if self.buffered >= self.window and not self._has_an_oldest_job(outbox.process):
-            self.refused[outbox] = None
-            self.on_room()  # Its process stays busy, so a pool that has shrunk must use another.
-            return
+            if outbox.queued:
+                self.refused[outbox] = None
+                self.on_room()  # Its process stays busy, so a pool that has shrunk needs another.
+            return False
         if job.results is None:
             job.results = []
-        job.results.append((outbox.link.record, claim and claim.share()))
+        job.results.append((record, claim and claim.share()))
         self.buffered += 1
-        outbox.queued = False
-        outbox.link.consume()
+        return True
 
     def _orders(self) -> list[Order]:
         others = (bypass.orders.get(self) for bypass in list(self.bypasses.values()))

@@ -60,35 +60,40 @@ class Process(Waiter):
     def note_finish(self) -> None:
         """It has consumed a record while `is_watched`."""
 
-    def give(self, record: Any, claim: Claim | None, job: Job | None, now: bool) -> None:
-        inbox = self.inbox
+    def give(self, record: Any, claim: Claim | None, job: Job | None) -> bool:
+        """A record that has waited, with a share of its claim. True if it is consumed already."""
         self.busy, self.job = True, job
         if job is not None:
             job.process = self
-        inbox.put(record, claim, now)
-        if inbox.taker is not None:
-            self.wake()
+        return self.inbox.hand_over(record, claim)
 
     def wake(self) -> None:
-        dealer, job, is_severed = self.dealer, self.job, self.inbox.severed
-        if self.is_watched and not is_severed:
-            self.note_finish()
-        if job is not None:
-            self.job = None
-            if not dealer.collector.marks:
-                dealer.end_job(job)
-            elif not job.done:
-                job.kept = True
-                job.order.kept += 1
-        if is_severed:
-            dealer.close()
-        elif self.key is not NO_KEY and (waiting := dealer.turns.next_of(self.key)) is not None:
-            self.give(*waiting, False)
-            dealer.deal(False)
-        else:
-            self.busy, self.key = False, NO_KEY
-            dealer.free.append(self)
-            dealer.deal(False)
+        dealer = self.dealer
+        while True:
+            if self.is_watched and not self.inbox.severed:
+                self.note_finish()
+            if (job := self.job) is not None:
+                self.job, collector, jobs = None, dealer.collector, job.order.jobs
+                if collector.marks:
+                    if not job.done:
+                        job.kept = True
+                        job.order.kept += 1
+                elif jobs[0] is not job:
+                    job.on_gone()
+                else:
+                    dealer.spare_job = jobs.popleft()
+                    # If the next is still at work and nothing waits, there is no more to do.
+                    if collector.buffered or collector.bypasses or (jobs and jobs[0].done):
+                        collector.advance(job.order)
+            if self.inbox.severed:
+                return dealer.close()
+            if self.key is NO_KEY or (waiting := dealer.turns.next_of(self.key)) is None:
+                self.busy, self.key = False, NO_KEY
+                dealer.free.append(self)
+                break
+            if not self.give(*waiting):
+                break
+        return dealer.deal()
 
 
 class Dealer(Waiter):
@@ -109,8 +114,9 @@ class Dealer(Waiter):
         self.collector = collector
         self.processes: dict[Process, None] = {}
         self._spare_streams: list[int] = []
-        self._spare_job: Job | None = None
+        self.spare_job: Job | None = None
         self._jobs_made = 0
+        self._order = collector.order if collector.is_ordered else None
         self._key, self.window = settings.key, settings.window
         # The latest to be free is taken first, so that others can retire and its code stays warm.
         # But one that delays records may be free and still at work, and then they take turns.
@@ -123,7 +129,7 @@ class Dealer(Waiter):
         self._context = copy_context()
         self._overdue: Job | None = None  # too much waits for it, so its batch must go out short
         self._flush = FlushRequest(collector.stage.pipeline.run, self._batches_in_the_way)
-        collector.on_room = self.wake
+        collector.on_room = self.deal
 
     @property
     def size(self) -> int:
@@ -141,92 +147,108 @@ class Dealer(Waiter):
     async def run(self, stage: Stage) -> None:
         self.stage, self.inputs, self._dealing = stage, stage.inputs, False
         stage.get_shares().queued[self._queued_claims] = None
+        stage.on_cancel = self._stop_dealing
         try:
             if not self._closed:
                 # Nobody can tell when a process of stateless stages was started.
                 for _ in range(1 if self.settings.is_stateless else self.settings.processes):
                     self.free.append(self._start())
-                stage.streams.listen(self)
-                self.deal(False)
+                self._listen()
+                self.deal()
             while self.processes:
                 await stage.io.wait(self._ended)
         finally:
             self._retiring.cancel()
 
+    def _stop_dealing(self) -> None:
+        self._closed = True
+
+    def _listen(self) -> None:
+        self.stage.streams.listen(self)
+        self.stage.streams.take_by(self.take)
+
     def wake(self) -> None:
-        self.run_now(False)
+        """A record that is on the link has been declined already."""
+        if self.inputs[0].ended:
+            self.deal()
 
-    def run_now(self, now: bool = True) -> None:
-        if self.free or self.notes_full or len(self.processes) < self.room or not now:
-            self.deal(now)
+    run_now = wake
 
-    def deal(self, now: bool) -> None:
-        """Deal every record that can be. With `now`, the first one's process may run at once."""
+    def deal(self) -> None:
+        """Deal the record that waits, and those that follow; or else pass on the end of file."""
         if self._dealing:
             return
         self._dealing = True
-        collector, free, source = self.collector, self.free, self.inputs[0]
-        try:
-            while source.record is not EMPTY and self.stage.life is _RUNNING and not self._closed:
-                record, claim = source.record, source.claim
-                process = order = job = None
-                if collector.is_ordered:
-                    is_common = claim is None or not collector.bypasses
-                    order = collector.order if is_common else collector.order_of(claim)  # type: ignore[arg-type]
-                    if len(order.jobs) - order.kept + len(collector.due) >= self.window:
-                        collector.is_full = True
-                        if (process := self._in_need_of_input(order)) is None:
-                            break
-                elif self.turns.count >= self.window:
-                    break
-                # A process that holds the oldest record in a batch must never be denied more.
-                if len(self.processes) - len(free) >= self.room and not (
-                    free and (process is not None or collector.refused)
-                ):
-                    if self.notes_full:
-                        self._note_full()
-                    break
-                key, has_turn = NO_KEY, True
-                if self._key is not None:
-                    handled = exception()
-                    try:
-                        context = self._context if claim is None else self._context_of(claim)
-                        has_turn = self.turns.begin(key := context.run(self._key, record), record)
-                    except Exception as error:
-                        self.reject(source, "pool key", error, handled)
-                        continue
-                claim = source.take()
-                if order is not None:
-                    if collector.marks:
-                        claim = job = Job(collector, claim)
-                        job.number = self._jobs_made = self._jobs_made + 1
-                    else:
-                        job, self._spare_job = self._spare_job or Job(collector, None), None
-                    job.order = order
-                    order.jobs.append(job)
-                if not has_turn:
-                    self.turns.wait(key, (record, claim, job))
-                    continue
-                if process is not None:
-                    free.remove(process)
-                else:
-                    process = self._take_free() if free else self._start()
-                process.key = key
-                process.give(record, claim, job, now)
-                now = False
-            if source.ended and source.record is EMPTY and self.stage.life is _RUNNING:
-                while free and not self._closed:
-                    self._release(free.pop())
-        finally:
-            self._dealing = False
+        source = self.inputs[0]
+        while source.record is not EMPTY and self.take(source.record, source.claim, False):
+            source.consume()
+        if source.ended and source.record is EMPTY:
+            while self.free and not self._closed:
+                self._release(self.free.pop())
+        self._dealing = False
 
-    def end_job(self, job: Job) -> None:
-        """One that its record did not carry. If it was the oldest, it can be used again."""
-        if job.order.jobs[0] is job:
-            job.process, self._spare_job = None, job
-            self.collector.advance(job.order)
+    def take(self, record: Any, claim: Claim | None, now: bool) -> bool:
+        """Give a record to a process, or have it wait for its key. False if there is no room."""
+        free = self.free
+        if not (free or self.notes_full or len(self.processes) < self.room):
+            return False
+        if self._closed:
+            return False
+        collector = self.collector
+        process = job = None
+        if (order := self._order) is not None:
+            if claim is not None and collector.bypasses:
+                order = collector.order_of(claim)
+            if len(order.jobs) + collector.buffered >= self.window and self._is_full(order):
+                collector.is_full = True
+                if (process := self._in_need_of_input(order)) is None:
+                    return False
+        elif self.turns.count >= self.window:
+            return False
+        # A process that holds the oldest record in a batch must never be denied more.
+        if (not free or self.settings.is_auto) and (
+            len(self.processes) - len(free) >= self.room
+            and not (free and (process is not None or collector.refused))
+        ):
+            if self.notes_full:
+                self._note_full()
+            return False
+        key, has_turn = NO_KEY, True
+        if self._key is not None:
+            handled = exception()
+            try:
+                context = self._context if claim is None else self._context_of(claim)
+                has_turn = self.turns.begin(key := context.run(self._key, record), record)
+            except Exception as error:
+                return self.reject(claim, "pool key", error, handled)
+        if order is not None:
+            if collector.marks:
+                claim = job = Job(collector, claim and claim.share())
+                job.number = self._jobs_made = self._jobs_made + 1
+            else:
+                job, self.spare_job = self.spare_job or Job(collector, None), None
+            job.order = order
+            order.jobs.append(job)
+        if not has_turn:
+            if job is not None:
+                job.process = None
+            self.turns.wait(key, (record, claim if claim is job else claim and claim.share(), job))
+            return True
+        if process is not None:
+            free.remove(process)
         else:
-            job.on_gone()
+            process = self._take_free() if free else self._start()
+        process.busy, process.key = True, key
+        if job is not None:
+            process.job, job.process = job, process
+        if process.inbox.put(record, claim, now):
+            process.wake()
+        if claim is job and job is not None:
+            job.finish()
+        return True
+
+    def _is_full(self, order: Order) -> bool:
+        return len(order.jobs) - order.kept + len(self.collector.due) >= self.window
 
     def _in_need_of_input(self, order: Order) -> Process | None:
         """The window is full. Yet the oldest record may be in a batch that only input will fill."""
@@ -265,19 +287,21 @@ class Dealer(Waiter):
             claim.abandon(error)  # type: ignore[union-attr]
             if job is not None and job is not claim:
                 job.on_gone()
-        self.deal(False)
+        self.deal()
         return bool(found)
 
-    def reject(self, source: Link, name: str, cause: Exception, handled: object) -> None:
-        """A function of the user's has raised for the record at the pool's input."""
+    def reject(self, claim: Claim | None, name: str, cause: Exception, handled: object) -> bool:
+        """A function of the user's has raised for a record. True if the pool is to go on without it."""
         if cause.__context__ is handled:  # by whichever stage woke us
             cause.__context__ = None
         error = StageError(name, cause)
         if self.settings.on_error is None:
             self.stage.pipeline.fail(error)
-        else:
-            source.reject(error)
-            self.settings.on_error(error)
+            return False
+        if claim is not None:
+            claim.fail(error)
+        self.settings.on_error(error)
+        return True
 
     # Starting and ending processes
 

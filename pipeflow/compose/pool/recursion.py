@@ -78,7 +78,7 @@ class _Ticket(Marker):
     def on_gone(self) -> None:
         self.owner.tickets -= 1
         if not self.owner.tickets:
-            self.owner.deal(False)
+            self.owner.deal()
 
 
 class _LoopProcess(Process):
@@ -87,10 +87,13 @@ class _LoopProcess(Process):
     root: Claim | None  # of the record that it was last dealt
     search: _Search
 
-    def give(self, record: Any, claim: Claim | None, search: Any, now: bool) -> None:
+    def give(self, record: Any, claim: Claim | None, search: Any) -> bool:
         self.busy, self.search, self.root = True, search, claim
-        dealer = self.dealer
-        self.inbox.put(record, _Ticket(dealer, search, claim) if dealer.has_tickets else claim)
+        if self.dealer.has_tickets:
+            claim = _Ticket(self.dealer, search, claim)
+        return (
+            self.inbox.put(record, None) if claim is None else self.inbox.hand_over(record, claim)
+        )
 
 
 class _LoopDealer(Dealer):
@@ -104,7 +107,15 @@ class _LoopDealer(Dealer):
         self.searches: deque[_Search] = deque()  # those that have records waiting, in turn
         self._of_callers: dict[int, _Search] = {}  # by the id of their context, while it lasts
 
-    def deal(self, now: bool) -> None:
+    def _listen(self) -> None:
+        self.stage.streams.listen(self)
+
+    def wake(self) -> None:
+        self.deal()
+
+    run_now = wake
+
+    def deal(self) -> None:
         if self._dealing:
             return
         self._dealing = True
@@ -133,7 +144,8 @@ class _LoopDealer(Dealer):
                 elif key is NO_KEY or self.turns.begin(key, record):
                     process: Any = self._take_free() if free else self._start()
                     process.key = key
-                    process.give(record, root, search, False)
+                    if process.give(record, root, search):
+                        process.wake()
                 else:
                     self.turns.wait(key, (record, root, search))
         finally:
@@ -160,9 +172,9 @@ class _LoopDealer(Dealer):
                 self.queue, search, claim, (source.record,)
             )
         except Exception as error:
-            self.reject(source, "recurse", error, handled)
-        else:
-            source.consume()
+            if not self.reject(claim, "recurse", error, handled):
+                return True
+        source.consume()
         return True
 
     def queue(self, search: _Search, root: Claim | None, records: Iterable[Any]) -> None:
@@ -206,7 +218,7 @@ class _LoopDealer(Dealer):
             self.queue(search, root, children)
         finally:
             if self.searches and (self.free or len(self.processes) < self.room):
-                self.deal(False)
+                self.deal()
 
     def origin(self, stage: Stage) -> tuple[_Ticket | None, Claim | None]:
         """A ticket of the result that `stage` has in hand, and one claim for all its roots."""

@@ -66,6 +66,7 @@ class Admission(Waiter):
         first = graph.entry.node.call.delay if isinstance(graph.entry, Port) else Delay.NONE
         self._begins_by_consuming = first not in (Delay.NONE, Delay.UNKNOWN)
         self._offered: ServiceCall | None = None
+        self._is_writing = False
         self._empty_at = inf  # when the flow last had room for a call, and none was waiting
         self._widest = 1  # the most calls that the flow has had since then
         self._waiting_since = inf  # when a call last joined an empty line
@@ -183,35 +184,35 @@ class Admission(Waiter):
     # Feeding the flow
 
     def wake(self) -> None:
-        """Put the next call on the link, if that is free."""
+        """Write calls to the flow, until one has to wait on the link."""
         link, waiting, dispatcher = self._link, self.waiting, self.dispatcher
-        if link.record is not EMPTY:
-            return
-        now = self._time()
-        if self._offered is not None:
-            if self._begins_by_consuming:
-                self._offered.entered = now
-            self._offered = None
-        if not waiting or link.severed:
-            self._empty_at, self._widest = now, 1
-            if link.severed or self.run.stopping:
-                self.done.ring()
-            return
-        if dispatcher.current is not None and perf_counter() > dispatcher.slice_end:
-            # A function that blocks would otherwise keep several answers from their callers.
-            dispatcher.loop.soon(self.wake)
-            return
-        if (width := self.unfinished - len(waiting)) > self._widest:
-            self._widest = width
-        call = waiting.popitem(False)[0]
-        if now < self._overloaded_until or call.deadline < inf:
-            self._put_first(call)
-            if (chosen := self._choose(now)) is None:
+        while link.record is EMPTY and not self._is_writing:
+            now = self._time()
+            if self._offered is not None:
+                if self._begins_by_consuming:
+                    self._offered.entered = now
+                self._offered = None
+            if not waiting or link.severed:
+                self._empty_at, self._widest = now, 1
+                if link.severed or self.run.stopping:
+                    self.done.ring()
                 return
-            del waiting[call := chosen]
-        call.entered = now
-        self._offered = call
-        link.put(call.tag, call)
+            if dispatcher.current is not None and perf_counter() > dispatcher.slice_end:
+                # A function that blocks would otherwise keep several answers from their callers.
+                dispatcher.loop.soon(self.wake)
+                return
+            if (width := self.unfinished - len(waiting)) > self._widest:
+                self._widest = width
+            call = waiting.popitem(False)[0]
+            if now < self._overloaded_until or call.deadline < inf:
+                self._put_first(call)
+                if (chosen := self._choose(now)) is None:
+                    return
+                del waiting[call := chosen]
+            call.entered, self._is_writing = now, True
+            if not link.hand_over(call.tag, call):
+                self._offered = call
+            self._is_writing = False
 
     def _put_first(self, call: ServiceCall) -> None:
         self.waiting[call] = None

@@ -15,8 +15,8 @@ from typing import Any, Final, Generic, TypeVar
 
 from ...arguments import check_count
 from ...core.io import IO
-from ...core.lifecycle import Life
 from ...core.link import EMPTY
+from ...core.receipts import Claim
 from ...core.run import Mode, Run
 from ...core.stage import Stage
 from ...core.states import Count, State
@@ -40,7 +40,6 @@ log = Logger("pipeflow.service")
 
 _FROM_CALLS: Final[Flow[Any, Any]] = Flow(((Connector(OUTPUT, 0),),))
 _DRAIN_CHECK: Final = 0.01  # seconds
-_RUNNING: Final = Life.RUNNING
 
 
 class Service(Generic[In, Out]):
@@ -256,22 +255,20 @@ class _Results(Waiter):
 
     async def run(self) -> None:
         self._stage.streams.listen(self)
+        self._stage.streams.take_by(self._take)
         self.wake()
         while not (self._inputs[0].ended and self._inputs[0].record is EMPTY):
             await self._stage.io.wait(self._ended)
 
     def wake(self) -> None:
         link = self._inputs[0]
-        record, claim = link.record, link.claim
-        if record is EMPTY:
-            if link.ended:
-                self._ended.ring()
-            return
-        if self._stage.life is not _RUNNING:
-            return
+        if not link.offer_again() and link.ended:
+            self._ended.ring()
+
+    def _take(self, record: Any, claim: Claim | None, now: bool) -> bool:
         if type(claim) is ServiceCall:
             claim.results.append(record)
-            claim.reach_end()
+            claim.reached_end = True
         elif type(claim) is StreamCall and len(claim.unread) < READ_AHEAD:
             claim.put(record)
         elif claim is not None:
@@ -279,13 +276,11 @@ class _Results(Waiter):
             for call in calls:
                 if isinstance(call, StreamCall) and not call.has_room:
                     call.on_room = self.wake
-                    return
+                    return False
             for call in calls:
                 (call.put if isinstance(call, StreamCall) else call.results.append)(record)
             claim.reach_end()
-        link.consume()
-
-    run_now = wake
+        return True
 
     def _wakers(self) -> Iterator[Stage]:
         link = self._inputs[0]
