@@ -9,10 +9,12 @@ import traceback
 from collections import Counter, defaultdict
 
 import anyio
+import httpx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.kafka import FETCH, HEARTBEAT, OFFSET_COMMIT, PRODUCE, QUICK, running_kafka
+from support.processes import served, wait_until
 from support.sockets import until
 
 import pipeflow as pf
@@ -345,6 +347,24 @@ def test_the_stages_work_in_a_specification(kafka, tmp_path):
     lines = subprocess.check_output([sys.executable, "-m", "pipeflow", "run", spec]).splitlines()
     assert sorted(map(json.loads, lines), key=lambda order: order["id"]) == orders
     assert len({(record.key(), record.partition()) for record in topic.records()}) == 5
+
+
+def test_a_worker_reports_its_lag_and_stops_cleanly(kafka):
+    topic = kafka.topic(2)
+    topic.add("a", b"\xff", "b")
+    spec = f"kafkaread {kafka.servers} {topic.name} {topic.group} | hole"
+    labels = f'group="{topic.group}",source="{topic.name}",stage="kafkaread"'
+    of_partition = labels.replace(",", ',partition="1",', 1)
+    wanted = {
+        f"pipeflow_source_acknowledged_total{{{labels}}} 2.0",
+        f"pipeflow_source_dead_letters_total{{{labels}}} 1.0",
+        f"pipeflow_source_lag_messages{{{of_partition}}} 0.0",
+    }
+    with served("run", spec, "--admin-port", 0, ready=False) as worker:
+        url = f"http://127.0.0.1:{worker.wait_for('admin port open')['port']}/metrics"
+        wait_until(lambda: wanted <= set(httpx.get(url, trust_env=False).text.splitlines()))
+        assert worker.stop() == 0
+    assert topic.committed() == [2, 1]
 
 
 # Mistakes

@@ -195,6 +195,20 @@ async def test_a_stop_in_an_outage_counts_no_attempts(logs):
     assert len(broker.released) + len(broker.unread) == 50
 
 
+async def test_a_large_batch_that_ends_the_run_counts_against_its_messages():
+    broker = Memory(50)
+    with pytest.raises(pf.StageError, match="ZeroDivisionError"):
+        await (read(broker) | pf.batch(50) | pf.map(lambda _: 1 / 0)).run()
+    assert broker.released == dict.fromkeys(range(50), 1)
+
+
+async def test_a_stop_as_an_outage_begins_counts_no_attempts(logs):
+    broker = Memory(4)
+    async with (read(broker, backoff=600) | isolated(refusing(range(4)))).start():
+        await until(lambda: sum("tried again" in event["event"] for event in logs) == 4)
+    assert broker.released == dict.fromkeys(range(4), 0)
+
+
 async def test_once_does_not_take_an_outage_for_the_end():
     broker = Memory(100_000)
     with pytest.raises(pf.StageError, match=r"every message fails.*no good"):

@@ -214,6 +214,14 @@ async def test_attempts_add_up_over_runs_that_a_message_ends(broker):
     assert (queue.texts(), queue.dead.texts()) == ([], ["bad"])
 
 
+async def test_bad_messages_that_a_stop_put_at_the_back_are_not_taken_for_an_outage(broker):
+    queue = broker.queue()
+    queue.add("bad", "bad", "1")
+    await (read(queue, backoff=600, once=True) | isolated(int, 1)).run()
+    await (read(queue, once=True) | isolated(int, 1)).run()
+    assert (queue.texts(), queue.dead.texts()) == ([], ["bad", "bad"])
+
+
 async def test_a_message_stays_if_its_dead_letter_is_refused(broker, logs):
     queue, full = (
         broker.queue(),

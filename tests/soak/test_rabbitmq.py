@@ -42,7 +42,7 @@ def test_no_message_is_lost(broker, tmp_path, capsys, kind):
                 broker.kill()
                 broker.start()
                 crew.faults["restarts of the broker"] += 1
-        wait_until(lambda: len(crew.handled()) == RECORDS - 4 and queue.dead.ready() >= 4, 120)
+        wait_until(lambda: len(crew.handled()) == RECORDS - 4 and queue.dead.ready() >= 4, 60)
         wait_until(lambda: not queue.ready())
         crew.stop()
     with capsys.disabled():

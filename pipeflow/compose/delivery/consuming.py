@@ -133,8 +133,10 @@ class _Consumer:
 
     # For the subscription
 
-    def adopt(self, id: Id, attempts: int) -> None:
+    def adopt(self, id: Id, attempts: int, *, failed: bool = False) -> None:
         self._ledger.adopt(id, attempts)
+        if failed:
+            self._health.note_failure(id, 0, attempts + 1)  # before any turn, so not in doubt
         if self._ledger.burials:
             self._owed.give()
 

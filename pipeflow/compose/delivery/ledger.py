@@ -167,7 +167,8 @@ class Ledger:
             else:
                 health.note_failure(message, turn, self.held[message])
                 self._count_failure(message, Accused(now, health.turn, cause, reason), alone=alone)
-                if health.outage is None and health.is_failing(under_way):
+                # An error that ends the run must count, or the next run would meet it for ever.
+                if health.outage is None and (alone or not ending) and health.is_failing(under_way):
                     self._begin_outage(min(health.in_doubt().values()), reason)
         if self.accused:
             is_idle = self.quiet and not self.fetched
@@ -270,6 +271,10 @@ class Ledger:
         self.release_unstarted()
         self.judge(now, 0, ending=True)
         self._try_accused(now, now, is_idle=True)
+        if len(in_doubt := self.health.in_doubt()) > 1:  # an outage may have been beginning
+            for message in self.waiting:
+                if message.id in in_doubt and not message.suspect:
+                    self.held[message.id] = self.health.first_failures[message.id].attempts_before
         self.give_up(self.held)
 
     def give_up(self, ids: Iterable[Id]) -> None:

@@ -37,8 +37,11 @@ class Words(NamedTuple):
 class Consumer(Protocol):
     """What a `Subscription` may tell the stage that reads it, in the event loop's thread."""
 
-    def adopt(self, id: Id, attempts: int) -> None:
-        """Here is a message that has been tried before. It will be asked for by `retake`."""
+    def adopt(self, id: Id, attempts: int, *, failed: bool = False) -> None:
+        """Here is a message that has been tried before. It will be asked for by `retake`.
+
+        `failed`: the attempts are those that `release` was given, so no crash or outage is in them.
+        """
 
     def give_up(self, ids: Iterable[Id]) -> None:
         """These are passing to another consumer. Those that are not under way will be released."""

@@ -196,7 +196,7 @@ class QueueSubscription(Subscription):
             id = self._serial = self._serial + 1
             self._taken[id], self._tags[id] = received, tag
             if headers and type(failures := headers.get(_FAILURES)) is int and failures > 0:
-                self.consumer.adopt(id, failures)
+                self.consumer.adopt(id, failures, failed=True)
             else:
                 values[id] = received.body
         return values

@@ -127,7 +127,8 @@ class Member:
         """Commit, and wait for the answer."""
         if self._is_subscribed:
             self._commit_now(list(self.partitions))
-            self.uncommitted = 0
+            if not self._handed_over:
+                self.uncommitted = 0
 
     def close(self) -> None:
         try:

@@ -77,7 +77,7 @@ class TopicSubscription(Subscription):
         if not is_retry:
             return dict(zip(ids, map(confluent_kafka.Message.value, messages), strict=True))
         for id, count in zip(ids, attempts, strict=True):
-            self.consumer.adopt(id, count)
+            self.consumer.adopt(id, count, failed=True)
         return {}
 
     async def is_exhausted(self) -> bool:
