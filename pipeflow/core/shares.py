@@ -64,6 +64,7 @@ class Shares:
         "adds_to_outputs",
         "all_held",
         "failure",
+        "has_unwritten",
         "holds",
         "inherited",
         "others",
@@ -81,13 +82,15 @@ class Shares:
         # Each lists the claims of records that the stage has taken, and keeps in a queue.
         self.queued: dict[Callable[[], Iterable[Claim | None]], None] = {}
         self.adds_to_outputs = False  # or once did: it has had holds, others, or a refusal
+        self.has_unwritten = False  # it has taken a hold that no output has carried with the rest
         self.was_refused = False  # it has met end of file where it wanted to write, or to go on
 
     def keep(self, claim: Claim) -> Hold:
         """Turn a share of the caller's into a hold."""
         if self.failure is not None:
             claim.fail(self.failure)
-        hold, self.adds_to_outputs = Hold(self, claim), True
+        hold = Hold(self, claim)
+        self.adds_to_outputs = self.has_unwritten = True
         self.holds[hold] = None
         if (earlier := self.all_held) is not None:
             self.all_held = Claim((earlier, claim))
@@ -108,6 +111,8 @@ class Shares:
             hold.release()
 
     def held(self) -> Claim | None:
+        """For an output that carries all the holds."""
+        self.has_unwritten = False
         self.all_held = self.all_held or join(claims_of(self.holds))
         return self.all_held
 

@@ -558,7 +558,7 @@ class Stage(Waiter):
         if self.failure is not None:
             for claim in self.claims():
                 claim.fail(self.failure)
-        elif shares.was_refused:
+        elif shares.was_refused or (self.life.orphaned and shares.holds and shares.has_unwritten):
             for claim in self.in_hand():
                 self.streams.take_back(claim, unfinished)
             for claim in filter(None, [*shares.kept(), shares.inherited]):
