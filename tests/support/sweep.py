@@ -148,8 +148,7 @@ async def run_flow(t, source, in_order=True):
                 t.actions = {"cancel": run.cancel, "scope": scope.cancel, "stop": run.stop}
                 await run
     except pf.StageError as error:
-        was_cancelled = t.has("cancel") or t.has("scope")  # before the next attempt
-        assert type(error.__cause__) in [Injected, *[ConnectionError] * was_cancelled], error
+        assert type(error.__cause__) is Injected, error
     else:
         assert t.failed_on is None, "the error was lost"
     if not t.is_interrupted:

@@ -14,7 +14,7 @@ from ...core.io import IO
 from ...core.receipts import Receipt
 from ...core.shares import Hold
 from ...core.waiting import Bell
-from ...errors import StageError
+from ...errors import StageError, Unfinished
 from ...graph.graph import Node
 from ...graph.steps import NOTHING, is_pending
 from .equipment import provided
@@ -236,6 +236,10 @@ class Caller:
         self, attempts: Attempts, error: BaseException, records: list[Any], age: float = 0.0
     ) -> bool:
         """Raises `error` itself if it is the end of the stage, and no failure of the record."""
+        settings = self.settings
+        is_handled = settings.retry or settings.errors or settings.fallback
+        if self.stage.life.cancelled and is_handled and isinstance(error, Exception):
+            raise Unfinished("the pipeline was cancelled")  # before it could be handled
         is_own = self.stage.life.cancelled or getattr(error, "owner", None) is self.stage
         if is_own or isinstance(error, KeyboardInterrupt | SystemExit):
             raise error
