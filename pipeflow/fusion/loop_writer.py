@@ -234,7 +234,7 @@ class _Writer:
             if interruptible:
                 self._line("if stage.life.finishing: fusion.spare_record()")
             if blocks:
-                self._loop(0, "block", self._run[1:])
+                self._loop(0, "block", self._run[1:], stops="rereads" in flags)
             else:
                 self._each(0, self._run[1:])
             if asynchronous or blocks:
@@ -244,11 +244,13 @@ class _Writer:
                 self._line("fusion.pulling = True")
         self._line("else: fusion.exhausted = not stage.life.finishing")
 
-    def _loop(self, number: int, records: str, rest: Shapes) -> None:
+    def _loop(self, number: int, records: str, rest: Shapes, *, stops: bool = False) -> None:
         with self._block(f"for r{number} in {records}"):
             if self._sink is None:
                 self._line("if stage.life.orphaned: raise stage.end_of_file()")
             self._each(number, rest)
+            if stops:
+                self._line("if stage.life.finishing: break")
 
     def _each(self, number: int, rest: Shapes) -> None:
         """The body of a loop over the records that a member makes."""

@@ -37,7 +37,7 @@ _KINDS: Final[dict[type, tuple[tuple[str, ...], tuple[str, ...]]]] = {
     ExpandInParts: (("open",), ()),
     Fold: (("total", "finish"), ()),
     Regroup: (("finish",), ("ends",)),
-    Source: (("open",), ("asynchronous", "stepped", "blocks", "drains")),
+    Source: (("open",), ("asynchronous", "stepped", "blocks", "drains", "rereads")),
     Sink: (("settle", "around"), ("holds", "instant")),
 }
 

@@ -233,6 +233,7 @@ class Source(Step[Any, Out]):
     `asynchronous`: it is an async iterable. It gets a task, and is cancelled if the run stops while
     it waits; unless it is `stepped`, and waits only in `io.wait`. `blocks`: each item is a
     sequence of records. `drains`: a stop does not end it; it sees `io.input_cut`, and ends itself.
+    `rereads`: a later run can read the records again, so a stop need not finish a block.
     """
 
     open: Callable[[IO], Iterable[Any] | AsyncIterable[Any]]
@@ -241,6 +242,7 @@ class Source(Step[Any, Out]):
     stepped: bool = False
     blocks: bool = False
     drains: bool = False
+    rereads: bool = False
 
 
 @dataclass

@@ -197,6 +197,29 @@ async def test_a_stop_never_replaces_a_file_with_part_of_its_input(folder, betwe
     assert (names_in(folder), (folder / "f").read_text()) == (["f"], "old\n")
 
 
+@pytest.mark.parametrize("plain", [False, True])
+@pytest.mark.parametrize("source", ["< names", "glob *.txt", "follow names"])
+async def test_a_stop_begins_no_further_record_and_a_checkpoint_has_the_rest(folder, source, plain):
+    names = [f"{number}.txt" for number in range(6)]
+    (folder / "names").write_text("".join(f"{name}\n" for name in names))
+    for name in names:
+        (folder / name).touch()
+    seen = []
+
+    async def work(name):
+        seen.append(name)
+        if len(seen) % 3 == 0:
+            run.stop()
+            stopped.set()
+        await anyio.sleep(0)
+
+    for count in 3, 6:
+        stopped = anyio.Event()
+        async with pf.checkpointed(source | pf.map(work), "job").start(plain=plain) as run:
+            await stopped.wait()
+        assert seen == names[:count]
+
+
 async def test_an_input_that_its_source_cut_is_not_blamed_on_a_stop(folder):
     @pf.stage
     async def timing_out(io):

@@ -120,7 +120,8 @@ def _reading(
 ) -> Placed[Any, Any]:
     def choose(place: Place) -> Work[Any, Any]:
         _check_access(name, "read", (name, os.R_OK))
-        return Source(lambda io: blocks(place, io), asynchronous=True, blocks=many)
+        rereads = not is_stream(name)
+        return Source(partial(blocks, place), asynchronous=True, blocks=many, rereads=rereads)
 
     return Placed(choose)
 
@@ -275,7 +276,7 @@ def glob(pattern: FilePath, *, can_be_missing: bool = False) -> Source[str]:
     async def read(io: IO[Any, str]) -> AsyncGenerator[list[str], None]:
         yield await to_thread.run_sync(matches)
 
-    return Source(read, asynchronous=True, blocks=True)
+    return Source(read, asynchronous=True, blocks=True, rereads=True)
 
 
 def _follow_operands(scanner: Scanner) -> dict[str, Any]:
@@ -336,7 +337,7 @@ def follow(
             follower = Follower(name, codec, decoder, from_end=from_end, old_folder=folder)
             return follower.lines(io, bookmark)
 
-        return Source(lines, asynchronous=True, blocks=True)
+        return Source(lines, asynchronous=True, blocks=True, rereads=True)
 
     return Placed(choose)
 
