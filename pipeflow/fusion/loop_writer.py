@@ -192,7 +192,8 @@ class _Writer:
             if member.kind in (Fold, Regroup):
                 self._author = number = member.number
                 total = f"c{number}_total" if member.kind is Fold else ""
-                with self._block("try"), self._block("if not stage.life.orphaned"):
+                cut = " or (io.stopping and io.input_cut)" if "needs_end" in member.flags else ""
+                with self._block("try"), self._block(f"if not (stage.life.orphaned{cut})"):
                     self._line(f"flushing = {number}")
                     self._loop(number, f"c{number}_finish({total})", self._run[position:])
                 self._line("except EndOfFile as end: fusion.check_end(end)")

@@ -36,7 +36,7 @@ _KINDS: Final[dict[type, tuple[tuple[str, ...], tuple[str, ...]]]] = {
     Expand: (("open",), ()),
     ExpandInParts: (("open",), ()),
     Fold: (("total", "finish"), ()),
-    Regroup: (("finish",), ("ends",)),
+    Regroup: (("finish",), ("ends", "needs_end")),
     Source: (("open",), ("asynchronous", "stepped", "blocks", "drains", "rereads")),
     Sink: (("settle", "around"), ("holds", "instant")),
 }

@@ -204,6 +204,7 @@ class Regroup(Step[In, Out]):
     holding: Callable[[], object]
     ends: bool = False  # `function` may raise EndOfFile, to end the stage
     spans: bool = False  # a record may be spread over several outputs, so each carries it
+    needs_end: bool = False  # `finish` is left out if a stop has cut the input short
 
     async def route(self, io: IO) -> None:
         earlier: list[Any] = []
@@ -222,6 +223,8 @@ class Regroup(Step[In, Out]):
                 earlier.append(latest)
             else:
                 latest.release()
+        if self.needs_end and io.stopping and io.input_cut and not any(earlier):
+            return
         for result in self.finish():
             await io.output(result)
 

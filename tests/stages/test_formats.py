@@ -5,6 +5,7 @@ import io
 import pickle
 from pathlib import Path
 
+import anyio
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -185,6 +186,20 @@ def test_a_title_as_wide_as_the_table_is_asked_about(title):
 def test_a_header_that_tocsv_wrote_is_never_taken_for_a_title():
     rows = [{"name": "Ann", "2026-01-31": "present"}]
     assert through("tocsv | fromcsv", rows) == rows
+
+
+@pytest.mark.parametrize("plain", [False, True])
+async def test_a_stop_within_a_row_makes_no_bad_row_of_its_start(plain):
+    async def lines():
+        for line in "a,b", "1,2", '3,"x':
+            yield line
+        waiting.set()
+        await anyio.sleep_forever()
+
+    waiting, rows = anyio.Event(), []
+    async with (pf.source(lines()) | "fromcsv" | pf.map(rows.append)).start(plain=plain):
+        await waiting.wait()
+    assert rows == [{"a": "1", "b": "2"}]
 
 
 def test_bad_rows_near_the_top_make_no_title_of_the_header():

@@ -222,7 +222,7 @@ def from_csv(
             may_repeat=lambda same_order: from_file or (same_order and from_source),
             columns=_columns(place, place.node),
         )
-        return Regroup(rows.add, rows.finish, lambda: rows.unfinished)
+        return Regroup(rows.add, rows.finish, lambda: rows.unfinished, needs_end=True)
 
     return _parsing("fromcsv", parser, errors)
 
