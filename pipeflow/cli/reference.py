@@ -22,7 +22,7 @@ _INTRODUCTION = """\
 [Specifications](specifications.md) explains the notation and the operand types. The lines after
 `=>` in an example are what leaves its first pipeline: end that with `| console` to see them.
 
-The [tutorial](tutorial.md) explains streams, and what it means to peek at, consume or delay a
+[Record flow](record-flow.md) explains streams, and what it means to peek at, consume or delay a
 record. A *null record* is an empty one. To *sever* a stream is to disconnect it, so that the stage
 at its other end gets end of file. In `lookup` and `collate`, the *masters* are the records of a
 reference table, and the *details* are the records that are matched against them.
