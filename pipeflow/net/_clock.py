@@ -6,13 +6,11 @@ assignment: its owner stays in its slot, and is filed again when that slot comes
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from time import monotonic
 
 from ..backend.reactor import Reactor, Timer
 
 TICK = 0.05
-MOMENT = 0.002
 NEVER = math.inf
 
 
@@ -30,25 +28,13 @@ class Timed(ABC):
 class Clock:
     """Wakes each entry up to a tick late. It holds a timer only while it has entries."""
 
-    __slots__ = ("_armed_for", "_slots", "_soon", "_timer", "reactor")
+    __slots__ = ("_armed_for", "_slots", "_timer", "reactor")
 
     def __init__(self, reactor: Reactor) -> None:
         self.reactor = reactor
         self._slots: dict[float, set[Timed]] = {}
         self._timer: Timer | None = None
         self._armed_for = NEVER
-        self._soon: set[Callable[[], object]] = set()
-
-    def in_a_moment(self, callback: Callable[[], object]) -> None:
-        """Call back within `MOMENT`: once, however often this is asked meanwhile."""
-        if not self._soon:
-            self.reactor.call_later(MOMENT, self._end_moment)
-        self._soon.add(callback)
-
-    def _end_moment(self) -> None:
-        callbacks, self._soon = self._soon, set()
-        for callback in callbacks:
-            callback()
 
     def wake_by(self, timed: Timed, due: float) -> None:
         if due >= timed._slot:

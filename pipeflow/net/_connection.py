@@ -5,21 +5,16 @@ import os
 import socket
 import ssl
 from collections.abc import Callable
-from time import monotonic
 from typing import BinaryIO
 
 import anyio
 import anyio.lowlevel
 
 from ._address import Address
-from ._clock import MOMENT
 from ._receiver import NOBODY
 from ._wire import READ_SIZE, ConnectionBase
 
 _FILE_STEP = 1024 * 1024
-_MORE: int = getattr(socket, "MSG_MORE", 0)
-_SMALL_PIECE = 4096
-_BURST = 3  # pieces in a row, each within a moment of the last
 
 
 class Connection(ConnectionBase):
@@ -110,27 +105,6 @@ class Connection(ConnectionBase):
             self._sock.recv(count)
         except OSError as error:
             self._lose(error)
-
-    def write_piece(self, data: bytes | bytearray | memoryview) -> None:
-        """As `write`, for one of a series. Small ones in a burst share packets, on Linux.
-
-        Packets cost far more than bytes do. It is the system that keeps a piece back, for 2 ms; so
-        even if the event loop is then blocked, the piece goes out within a fifth of a second.
-        """
-        now = monotonic()
-        self._burst = burst = self._burst + 1 if now < self._burst_until else 1
-        self._burst_until = now + MOMENT
-        if burst > _BURST and len(data) < _SMALL_PIECE and _MORE:
-            self.write(data, _MORE)
-            self._clock.in_a_moment(self._push)
-        else:
-            self.write(data)
-
-    def _push(self) -> None:
-        try:
-            self._sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        except OSError:
-            pass  # It is closed; or it is a Unix socket, which keeps nothing back.
 
     async def drain(self) -> None:
         """Wait while `congested`. Raises `OSError` if the connection is closed or lost."""

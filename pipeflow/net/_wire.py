@@ -51,7 +51,7 @@ class ConnectionBase(Timed):
     """The states of a `Connection`: reading, writing, TLS, closing and deadlines."""
 
     __slots__ = (
-        "__weakref__", "_burst", "_burst_until", "_changed", "_clock", "_deadline", "_eof", "_fd",
+        "__weakref__", "_changed", "_clock", "_deadline", "_eof", "_fd",
         "_give_up_at", "_linger", "_linger_until", "_local", "_on_closed", "_outbox", "_paused",
         "_peer", "_reactor", "_reading", "_receiver", "_resets", "_shut", "_sock", "_tls",
         "_told_eof", "_told_lost", "closed", "closing", "congested", "endpoint", "error",
@@ -84,8 +84,7 @@ class ConnectionBase(Timed):
         self.congested = self.closing = self.closed = self._resets = False
         self.error: Exception | None = None
         self.last_input = b""
-        self.unsent = self._burst = 0
-        self._burst_until = 0.0
+        self.unsent = 0
         self.write_timeout = write_timeout
 
     def __repr__(self) -> str:
@@ -145,7 +144,6 @@ class ConnectionBase(Timed):
         except OSError as error:
             self._lose(error)
             return
-        self._burst = 0
         if not data:
             self._on_eof()
         elif self._tls is not None and (not self.closing or self._in_handshake()):
@@ -196,17 +194,17 @@ class ConnectionBase(Timed):
 
     # Writing
 
-    def write(self, data: bytes | bytearray | memoryview, flags: int = 0) -> None:
+    def write(self, data: bytes | bytearray | memoryview) -> None:
         """Send now what the system will take, and the rest later. Never blocks or raises.
 
-        Each call is a system call, so join small pieces first. `flags` are those of `send`.
+        Each call is a system call, so join small pieces first.
         """
         if self._shut and data:
             return
         try:
             if self._tls is not None:
                 data = self._tls.encrypt(data)
-            sent = self._sock.send(data, flags) if data and self._outbox is None else 0
+            sent = self._sock.send(data) if data and self._outbox is None else 0
         except BlockingIOError:
             sent = 0
         except OSError as error:

@@ -569,6 +569,27 @@ async def test_an_app_that_blocks_after_replying_keeps_no_finished_reply_back():
     assert answered == [True] * 4
 
 
+async def test_every_piece_of_a_burst_has_left_when_its_send_returns():
+    arrived = []
+
+    @plain
+    async def app(scope, receive, send):
+        await start(send)
+        for _ in range(10):
+            await more(send, b"piece")
+        deadline, count = time.monotonic() + 0.1, 0  # the system would keep one back for longer
+        while count < 10 and time.monotonic() < deadline:
+            count = client.recv(9999, socket.MSG_PEEK).count(b"piece")
+        arrived.append(count)
+        await finish(send)
+
+    async with serving(app=app) as server:
+        with socket.create_connection(("127.0.0.1", server.port), 5) as client:
+            client.sendall(request())
+            await until(lambda: arrived)
+    assert arrived == [10]
+
+
 @pytest.mark.backends("asyncio")
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 async def test_a_task_factory_that_raises_fails_only_that_request():

@@ -201,15 +201,3 @@ async def test_a_stream_refuses_a_line_past_its_limit():
         assert await stream.readline(10) == b"short\n"
         with pytest.raises(net.LineTooLong):
             await stream.readline(10)
-
-
-@pytest.mark.parametrize("is_loop_blocked", [False, True])
-async def test_the_last_piece_of_a_burst_arrives_with_no_further_write(is_loop_blocked):
-    async with pair() as (connection, peer):
-        for _ in range(50):
-            connection.write_piece(b"piece")
-        if not is_loop_blocked:
-            await until(lambda: len(peer.recv(1000, socket.MSG_PEEK)) == 250)
-        peer.settimeout(10)
-        with peer.makefile("rb") as received:
-            assert received.read(250) == b"piece" * 50

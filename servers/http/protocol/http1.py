@@ -265,8 +265,7 @@ class HttpConnection(Exchange, net.Receiver):
             return False
         transport = self.transport
         if data:
-            data = framing.piece(data)
-            (transport.write if framing.left == 0 else transport.write_piece)(data)
+            transport.write(framing.piece(data))
             if self._probes:
                 self._count_probes_afresh()
         return not (transport.congested or transport.closed)

@@ -178,7 +178,7 @@ class Http2Connection(net.Receiver):
             self._wide.add(stream)
         return stream in self._wide
 
-    def flush_soon(self, streamer: int = 0, is_piece: bool = False) -> None:
+    def flush_soon(self, streamer: int = 0) -> None:
         """Send now; or, if other streams are likely to add something, when the apps pause.
 
         That is so while any request is unanswered, and while replies that are sent in pieces
@@ -190,7 +190,7 @@ class Http2Connection(net.Receiver):
             is_shared |= streamer != self._streamer and now - self._streamed_at < _LONGEST_HOLD
             self._streamer, self._streamed_at = streamer, now
         if not is_shared:
-            self.flush(is_piece)
+            self.flush()
         elif not self._held_since:
             self._held_since = now
             self.shared.once_apps_pause(self._flush_held)
@@ -201,11 +201,11 @@ class Http2Connection(net.Receiver):
         if self._held_since:
             self.flush()
 
-    def flush(self, is_piece: bool = False) -> None:
+    def flush(self) -> None:
         if self._is_busy:
             return  # whoever is busy will flush
         transport, self._held_since, self._is_busy = self.transport, 0.0, True
-        write = transport.write_piece if is_piece else transport.write
+        write = transport.write
         try:
             while not (transport.congested or transport.closing) and self.session.send(write):
                 pass
