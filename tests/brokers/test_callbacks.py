@@ -213,6 +213,13 @@ async def test_only_a_source_with_a_known_end_may_feed_a_stage_that_keeps_everyt
         await (Broker(3).source() | "sort").run()
 
 
+def test_a_generator_that_an_earlier_run_used_up_is_an_error():
+    flow = pf.source((letter for letter in "ab"), ack=id)
+    assert flow.collect_sync() == ["a", "b"]
+    with pytest.raises(pf.StageError, match="used up"):
+        flow.collect_sync()
+
+
 @pytest.mark.parametrize(
     ("options", "error"),
     [

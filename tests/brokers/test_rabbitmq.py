@@ -40,10 +40,8 @@ once_only = pytest.mark.backends("asyncio")  # it is slow, and its subject is in
 
 @pytest.fixture(scope="module")
 def shared_broker(tmp_path_factory):
-    if (
-        program := shutil.which("rabbitmq-server", path="/usr/sbin")
-        or shutil.which("rabbitmq-server")
-    ) is None:
+    program = shutil.which("rabbitmq-server") or shutil.which("rabbitmq-server", path="/usr/sbin")
+    if program is None:
         yield None
         return
     folder = tmp_path_factory.mktemp("rabbitmq")

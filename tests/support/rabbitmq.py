@@ -22,7 +22,7 @@ class RabbitMQ:
         self.port, self.tls_port, node_port, self._epmd_port = ports
         self.url = f"amqp://127.0.0.1:{self.port}"
         self.folder, self.process, self._epmd = folder, None, None
-        self._program = _DEBIAN if _DEBIAN.exists() else program
+        self._program = _DEBIAN if program == "/usr/sbin/rabbitmq-server" else program
         lines = [f"listeners.tcp.1 = 127.0.0.1:{self.port}", *settings]
         (folder / "rabbitmq.conf").write_text("\n".join(lines).format(tls=self.tls_port) + "\n")
         (folder / "plugins").write_text("[].")

@@ -77,6 +77,7 @@ class Callbacks:
     acknowledges=True,
     endless=True,
     ends=lambda messages, *_: isinstance(messages, Sized),
+    length=lambda messages, *_: len(messages) if isinstance(messages, list | tuple) else None,
     stepped=False,
     in_specs=False,
 )
@@ -156,10 +157,9 @@ class _Source:
         self._io = io
         self._size = size
         self._in_thread = in_thread
-        self._ack, self._nack, self._keep_alive = (
-            _threaded(function) if in_thread and function and not is_async(function) else function
-            for function in (callbacks.ack, callbacks.nack, callbacks.keep_alive)
-        )
+        self._ack = _as_called(callbacks.ack, in_thread)
+        self._nack = _as_called(callbacks.nack, in_thread)
+        self._keep_alive = _as_called(callbacks.keep_alive, in_thread)
         self._every = callbacks.keep_alive_every or 1.0
         self._window = Window(io, size, self._on_settled)
         self._open: dict[int, Any] = {}  # the messages in the pipeline, by their receipts' tags
@@ -302,7 +302,11 @@ class _Source:
         self._warnings.warn("keep_alive failed, so a message may come twice", error=repr(error))
 
 
-def _threaded(function: Callable[..., object]) -> Callable[..., Awaitable[None]]:
+def _as_called(
+    function: Callable[..., object] | None, in_thread: bool
+) -> Callable[..., object] | None:
+    if function is None or not in_thread or is_async(function):
+        return function
     limiter = anyio.CapacityLimiter(16)
 
     async def call(*arguments: Any) -> None:

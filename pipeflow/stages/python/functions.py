@@ -71,15 +71,15 @@ def source(
         raise TypeError(f"source needs an iterable or an async iterable, not {records!r}{hint}")
     if key is not None and checkpoint is None:
         raise ValueError("key says what a checkpoint knows a record by, so it needs checkpoint=")
+    if isinstance(records, AsyncGenerator) or (
+        isinstance(records, Iterator) and not isinstance(records, AsyncIterable)
+    ):
+        records = guarded_against_reuse(records)
     callbacks = ack, nack, keep_alive, keep_alive_every, window
     if any(each is not None for each in callbacks):
         from ...compose.delivery.callbacks import Callbacks, acknowledged_source
 
         return acknowledged_source(records, Callbacks(*callbacks), executor, checkpoint)
-    if isinstance(records, AsyncGenerator) or (
-        isinstance(records, Iterator) and not isinstance(records, AsyncIterable)
-    ):
-        records = guarded_against_reuse(records)
     if executor is None:
         flow = _source(records)
     else:
