@@ -28,7 +28,7 @@ The entries use terms that these pages define:
 
 | Terms | Page |
 | --- | --- |
-| Flow, peek, consume, stream, label, delay, stall, pool, process | [How records flow](record-flow.md) |
+| Flow, peek, consume, stream, label, delay, stall, pool, process | [Record flow](record-flow.md) |
 | Receipt, settle, hold, a record in hand, sever | [Writing stages](writing-stages.md#receipts) |
 | Subroutine, connector, operand | [Specifications](specifications.md) |
 | Dispatcher, dispatch order | [Testing](testing.md#results-that-depend-on-the-dispatch-order) |

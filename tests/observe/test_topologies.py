@@ -15,7 +15,8 @@ INTRODUCTION = """\
 Each server is a pipeline. These drawings come from the flows that the servers run, by
 [`pipeflow graph`](debugging.md#draw-a-flow).
 
-All four have the same pool at their centre. A [pool](record-flow.md#many-records-at-once) is a `deal`
+All four have the same pool at their centre.
+A [pool](record-flow.md#many-records-at-once) is a `deal`
 stage, which gives each record to a process that is free; the processes, which are copies of one
 flow; and, if they write results, a collector. Only the first process is drawn in full. A dotted
 arrow leads to a flow that a stage runs within itself.
