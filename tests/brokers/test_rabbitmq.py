@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 
 import anyio
 import pytest
-from support.rabbitmq import running_rabbitmq
+from support.rabbitmq import Queue, running_rabbitmq
 from support.sockets import authority, certificate, client_tls, until
 
 import pipeflow as pf
@@ -167,6 +167,19 @@ def test_a_missing_queue_is_an_error_unless_it_is_to_be_made(broker):
     assert pf.pipe(f"amqpread {broker.url} made declare=quorum once=yes").collect_sync() == []
     pf.pipe(f"literal a| amqpwrite {broker.url} made").run_sync()
     assert amqpread(broker.url, "made", declare="classic", once=True).collect_sync() == ["a"]
+
+
+def test_a_quorum_queue_of_ours_sets_aside_a_message_that_keeps_coming_back(broker):
+    queue = Queue(broker, "killers")
+    read(queue, declare="quorum", once=True).collect_sync()
+    queue.add("a")
+    with broker.channel() as channel:
+        for method, _, _ in channel.consume(queue.name, inactivity_timeout=0.05):
+            if method:
+                channel.basic_reject(method.delivery_tag)
+            elif queue.dead.ready():
+                break
+    assert queue.dead.texts() == ["a"]
 
 
 # Messages that fail

@@ -101,7 +101,7 @@ class Connection:
             return dict.fromkeys(batch.unconfirmed.copy(), error) | batch.refused
         return batch.refused
 
-    async def declare(self, queue: str, kind: str) -> None:
+    async def declare(self, queue: str, arguments: dict[str, Any]) -> None:
         """Make a durable queue, unless there is one, whatever its settings."""
 
         def look(channel: Any, reply: Callable[[bool], None]) -> None:
@@ -112,7 +112,6 @@ class Connection:
             self._connection.channel(on_open_callback=on_open)
 
         if not await self.ask(look):
-            arguments = {"x-queue-type": kind}
             await self.ask(
                 lambda channel, reply: channel.queue_declare(
                     queue, durable=True, arguments=arguments, callback=reply

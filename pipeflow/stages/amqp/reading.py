@@ -39,6 +39,21 @@ class Settings:
     envelope: bool
     timeout: float
 
+    @property
+    def kind(self) -> dict[str, Any]:
+        return {"x-queue-type": "quorum" if self.declare == "quorum" else "classic"}
+
+    @property
+    def delivery_limit(self) -> dict[str, Any]:
+        """So the broker sets aside a message that kills its consumers, and does not drop it."""
+        return {
+            "x-delivery-limit": 20,
+            "x-dead-letter-exchange": "",
+            "x-dead-letter-routing-key": self.dead,
+            "x-dead-letter-strategy": "at-least-once",
+            "x-overflow": "reject-publish",  # which that strategy needs
+        }
+
 
 class Received(NamedTuple):
     method: Any
@@ -108,8 +123,11 @@ class QueueSubscription(Subscription):
         self._inbox, self._consumer_tag, self._prefetch = deque(), None, 0
         connection = self._connection = Connection(settings.server, settings.timeout, self._wake)
         await connection.opened()
-        if settings.declare != "no":
-            await connection.declare(settings.queue, settings.declare)
+        if settings.declare == "quorum":
+            await connection.declare(settings.dead, settings.kind)
+            await connection.declare(settings.queue, settings.kind | settings.delivery_limit)
+        elif settings.declare == "classic":
+            await connection.declare(settings.queue, settings.kind)
         try:
             await self._set_prefetch(1)
         except AmqpError as error:
@@ -291,9 +309,7 @@ class QueueSubscription(Subscription):
     async def bury(self, letters: list[DeadLetter]) -> None:
         connection, settings = self._open_connection(), self._settings
         await connection.opened()
-        await connection.declare(
-            settings.dead, "quorum" if settings.declare == "quorum" else "classic"
-        )
+        await connection.declare(settings.dead, settings.kind)
         copies = []
         for id, attempts, reason in letters:
             facts = {"queue": self.source, "attempts": attempts, "error": reason}
