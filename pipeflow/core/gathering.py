@@ -9,7 +9,7 @@ from .dispatcher import PARK
 from .io import IO
 from .lifecycle import Life
 from .link import EMPTY
-from .loops import THROUGH_IO, after_parking, put
+from .loops import THROUGH_IO, after_parking, finish_given, put
 from .receipts import Claim
 from .shares import NO_HOLD, Hold
 from .stage import BY_READ, Stage
@@ -117,8 +117,7 @@ class Gathered(Waiter):
                 if wait is PARK and (wait := after_parking(stage)) is not None:
                     await wait
             if claim is not None:
-                stage.claim, stage.owns_claim = None, 0
-                claim.finish()
+                finish_given(stage)
         self._leave_queue()
 
     def _leave_queue(self) -> list[Claim | None]:

@@ -553,7 +553,9 @@ class IO(Generic[In, Out]):
         """
         stage = self._stage
         dispatcher = stage.dispatcher
-        is_safe = stage.is_undisturbed()
+        is_safe = dispatcher.current is stage and (
+            stage.safe_scope is False or stage.is_undisturbed()  # False: it has no task
+        )
         if is_safe and timeout is None:
             bell.waiters.append(stage)
             stage.awaiting = stage, bell, inf

@@ -107,10 +107,14 @@ class Link:
         if self.taker is not None and self.taker(record, claim, now):
             self.consumed += 1
             return True
-        if self.severed:
-            if claim is not None:
-                claim.fail(Unfinished("the next stage had ended"))
-            return False
+        if not self.severed:
+            self.place(record, claim, now)
+        elif claim is not None:
+            claim.fail(Unfinished("the next stage had ended"))
+        return False
+
+    def place(self, record: Any, claim: Claim | None, now: bool) -> None:
+        """The rest of `put`, for a record that has to lie on the link."""
         if claim is not None:
             claim._count += 1
             self.claim = claim
@@ -119,7 +123,6 @@ class Link:
             self.announce(now)
         elif (reader := self.reader) is not None:
             reader.run_now() if now else reader.wake()
-        return False
 
     def hand_over(self, record: Any, claim: Claim | None, now: bool = False) -> bool:
         """`put`, after which the writer's own share is finished."""

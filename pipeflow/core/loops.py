@@ -69,10 +69,16 @@ def put(stage: Stage, record: object) -> Awaitable[None] | None:
     ):
         return stage.io.output(record)  # type: ignore[no-any-return]
     before = link.consumed
-    if stage.shares is None or not stage.shares.adds_to_outputs:
-        link.put(record, stage.claim, True)
-    else:
+    if stage.shares is not None and stage.shares.adds_to_outputs:
         link.hand_over(record, load(stage, None, None), True)
+    elif link.taker is None:
+        link.place(record, stage.claim, True)
+    elif link.taker(record, stage.claim, True):
+        link.consumed = before + 1
+        if before & GLANCE and stage.safe_scope is not None:
+            return None
+    else:
+        link.place(record, stage.claim, True)
     if stage.safe_scope is None:
         return await_consumption(stage, link, before, 0, None)
     if link.record is not EMPTY:
@@ -101,6 +107,15 @@ def after_parking(stage: Stage) -> Awaitable[None] | None:
     return None
 
 
-QUICK: Final = take, put, after_parking, PARK, EMPTY
+def finish_given(stage: Stage) -> None:
+    """Give up the share that `Stage.give` took over: the record has gone on its way."""
+    if (claim := stage.claim) is not None:  # unless a step has put it down
+        stage.claim, stage.owns_claim = None, 0
+        claim._count -= 1
+        if not claim._count:
+            claim._close()
+
+
+QUICK: Final = take, put, after_parking, finish_given, PARK, EMPTY
 # For a tool that gives stages an `io` of its own, through which every record must then pass.
 THROUGH_IO: Final = (lambda stage: EMPTY, lambda stage, record: stage.io.output(record), *QUICK[2:])

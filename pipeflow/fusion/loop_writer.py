@@ -36,7 +36,7 @@ from ..graph.steps import (
 )
 
 FILENAME: Final = "<fused stages>"
-_MOVES: Final = "take, put, after_parking, PARK, EMPTY"  # see `core.loops`
+_MOVES: Final = "take, put, after_parking, finish_given, PARK, EMPTY"  # see `core.loops`
 
 # A source or a function may have swallowed it, and it must not pass for success or end of file.
 _NOTICE_CANCELLATION = "if stage.safe_scope is None: await stage.check()"
@@ -324,7 +324,7 @@ class _Writer:
                     self._line(f"stage.give({test})")
                 self._chain(rest, *self._writes(number, record), then)
                 if "gives_receipts" in member.flags:
-                    self._line("stage.put_down(0)")
+                    self._line("finish_given(stage)")
             return
         arrive = then
         if merge is not None:
