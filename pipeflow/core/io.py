@@ -227,23 +227,22 @@ class IO(Generic[In, Out]):
         ):
             return await transfers.write(stage, record, stream, holds, receipt)
         before = link.consumed
-        if stage.shares is not None or holds is not None or (receipt is not None and stage.claim):
+        if stage.shares is not None or holds is not None or (receipt and stage.claim):
             holds = holds if holds is None else tuple(holds)
             link.hand_over(record, transfers.load(stage, holds, receipt), True)
-        elif receipt is not None:
-            link.put(record, receipt, True)
-            if receipt._count > 1:
-                receipt._count -= 1
-            else:
-                receipt.finish()
-        elif (reader := link.reader) is None or link.taker is not None or link.watched:
-            link.put(record, stage.claim, True)
         else:
-            link.record = record
-            if stage.claim is not None:
-                link.claim = stage.claim
-                link.claim._count += 1
-            reader.run_now()
+            if receipt is not None:
+                link.hand_over(record, receipt, True)
+            elif (reader := link.reader) is None or link.taker is not None or link.watched:
+                link.put(record, stage.claim, True)
+            else:
+                link.record = record
+                if stage.claim is not None:
+                    link.claim = stage.claim
+                    link.claim._count += 1
+                reader.run_now()
+            if before & GLANCE and link.consumed != before and stage.safe_scope is not None:
+                return None
         if stage.safe_scope is not None:
             if link.record is not EMPTY:
                 link.writer = stage

@@ -125,11 +125,18 @@ class Link:
             reader.run_now() if now else reader.wake()
 
     def hand_over(self, record: Any, claim: Claim | None, now: bool = False) -> bool:
-        """`put`, after which the writer's own share is finished."""
-        is_taken = self.put(record, claim, now)
-        if claim is not None:
-            claim.finish()
-        return is_taken
+        """`put`, but the share is the writer's own, which it gives up."""
+        if self.taker is not None and self.taker(record, claim, now):
+            self.consumed += 1
+            if claim is not None:
+                claim.finish()
+            return True
+        if not self.severed:
+            self.claim = claim
+            self.place(record, None, now)
+        elif claim is not None:
+            claim.abandon(Unfinished("the next stage had ended"))
+        return False
 
     def offer_again(self, now: bool = False) -> bool:
         """Consume the record that waits here, if the taker will now have it."""
