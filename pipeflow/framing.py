@@ -6,12 +6,14 @@ Text is UTF-8. Bytes that are not valid in it become lone surrogates, and go out
 import codecs
 from typing import Any, AnyStr, Final, Generic
 
+from .errors import Error
+
 MAX_RECORD: Final = 1 << 20
 MAX_LINE: Final = 1 << 28  # in a file
 _LF: Final = ord("\n")
 
 
-class FramingError(ValueError):
+class FramingError(Error, ValueError):
     """The data cannot be cut into records. `records` are those that came before the fault."""
 
     def __init__(self, reason: str, records: list[Any] | None = None) -> None:

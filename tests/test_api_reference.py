@@ -112,5 +112,14 @@ def test_every_name_in_extend_and_net_is_explained():
         assert bare == []
 
 
+def test_every_public_exception_is_a_pipeflow_error():
+    base = importlib.import_module("pipeflow").Error
+    modules = map(importlib.import_module, [*MODULES, "pipeflow.locks"])
+    things = [getattr(module, name) for module in modules for name in module.__all__]
+    errors = [thing for thing in things if inspect.isclass(thing) and issubclass(thing, Exception)]
+    assert len(errors) > 20
+    assert [error for error in errors if not issubclass(error, base)] == []
+
+
 if __name__ == "__main__":
     PAGE.write_text(page())

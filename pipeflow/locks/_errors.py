@@ -1,9 +1,10 @@
 from typing import Any
 
+from pipeflow.errors import Error
 from pipeflow.locks._records import Attempt, Party, duration
 
 
-class LockError(Exception):
+class LockError(Error):
     """The base of this package's own errors."""
 
 

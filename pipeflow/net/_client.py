@@ -8,6 +8,7 @@ from typing import Any, Self
 import anyio
 
 from ..backend.reactor import current_reactor
+from ..errors import Error
 from ._address import Address, explained
 from ._clock import Clock
 from ._connection import Connection
@@ -91,7 +92,7 @@ async def _dial(family: int, name: Any) -> socket.socket:
     return sock
 
 
-class LineTooLong(ValueError):
+class LineTooLong(Error, ValueError):
     """The peer sent more than the limit without ending the line."""
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal, NamedTuple
 
-from pipeflow import Receipt
+from pipeflow import Error, Receipt
 from pipeflow.extend import Logger
 
 log = Logger("pipeflow.smtp")
@@ -29,7 +29,7 @@ class Outcome(NamedTuple):
 DELIVERED = Outcome("delivered", "2.0.0")
 
 
-class Reject(Exception):
+class Reject(Error):
     """Raise this in a stage or a hook to refuse mail: 4xx for now, 5xx for good.
 
     The client sees `text`, as one line of ASCII. It may begin with a status such as "5.7.1".
@@ -110,7 +110,7 @@ def log_in_context(receipt: Receipt, event: str, **fields: object) -> None:
     receipt.context.copy().run(log.info, event, **fields)  # The original may be in use just now.
 
 
-class SpoolError(OSError):
+class SpoolError(Error, OSError):
     """The spool cannot be opened, read or written. `errno` is ENOSPC if the disk is full."""
 
     def __str__(self) -> str:

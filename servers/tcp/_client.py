@@ -11,7 +11,7 @@ from pipeflow import net
 current: ContextVar["Client"] = ContextVar("pipeflow.tcp.client")
 
 
-class Dismissed(Exception):
+class Dismissed(pf.Error):
     """Raise this in a stage to end the connection for the client's fault, with no traceback.
 
     The pipeline is cancelled and `reason` is logged. The client gets what was already written,

@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+from ...errors import Error
 from ...log import Logger
 
 Id = Any  # whatever the broker's adapter knows a message by; it is hashable
 Values = dict[Id, bytes | None]
 
 
-class Unreadable(Exception):
+class Unreadable(Error):
     """A message cannot be made into a record."""
 
     permanent = True

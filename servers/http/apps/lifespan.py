@@ -7,6 +7,7 @@ from typing import Any
 
 import anyio
 
+from pipeflow import Error
 from pipeflow.extend import Logger, open_tasks
 
 from .._site import App, Message
@@ -16,7 +17,7 @@ log = Logger("pipeflow.http")
 SHUTDOWN_TIMEOUT = 30.0
 
 
-class StartupFailed(Exception):
+class StartupFailed(Error):
     """The app sent `lifespan.startup.failed`, or raised under `lifespan="on"`."""
 
 
