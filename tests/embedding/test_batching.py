@@ -106,7 +106,7 @@ async def test_each_record_of_a_failed_batch_goes_to_the_errors_flow():
 
 @pytest.mark.parametrize("arguments", [(0,), (1.5,), (1, -1), (1, float("nan"))])
 def test_bad_sizes_and_times_are_refused(arguments):
-    with pytest.raises(ValueError, match="number"):
+    with pytest.raises(TypeError if arguments == (1.5,) else ValueError, match="number"):
         pf.batch(*arguments)
 
 

@@ -72,9 +72,11 @@ async def test_a_throttle_does_not_delay_the_record():
     assert not (await pf.testing.probe(pf.throttle(2, per=0.01), range(5))).delays
 
 
-@pytest.mark.parametrize("arguments", [(0,), (0.5,), (1, 0)])
-def test_a_rate_that_passes_nothing_is_refused(arguments):
-    with pytest.raises(ValueError, match="at least 1"):
+@pytest.mark.parametrize(
+    ("arguments", "error"), [((0,), ValueError), ((0.5,), TypeError), ((1, 0), ValueError)]
+)
+def test_a_rate_that_passes_nothing_is_refused(arguments, error):
+    with pytest.raises(error, match=r"at least 1|above 0"):
         pf.throttle(*arguments)
 
 

@@ -6,11 +6,11 @@ from contextlib import nullcontext
 from dataclasses import replace
 from heapq import heappop, heappush
 from itertools import count as counting
-from math import inf
 from typing import Any, Final, cast, overload
 
 from typing_extensions import TypeVar
 
+from ...arguments import check_count, check_seconds
 from ...core.io import IO
 from ...core.shares import Hold
 from ...core.waiting import Bell
@@ -63,8 +63,8 @@ def throttle(
     All the processes and runs that use one throttle share its allowance, and each retry by a later
     `map` uses it too. A record passes neighbouring throttles at one moment.
     """
-    if not (isinstance(count, int) and count >= 1 and 0 < per < inf):
-        raise ValueError("throttle needs a whole count of at least 1, and a time above 0")
+    check_count("the count of a throttle", count)
+    check_seconds("per", per, may_be_zero=False)
     if key is not None:
         check_key_function(key)
     if cost is not None and not callable(cost):

@@ -10,11 +10,10 @@ from ...compose.calls.batches import BatchCalls
 from ...compose.calls.calling import Caller
 from ...compose.calls.items import listed_if_ordered
 from ...compose.calls.settings import CallSettings, Options
-from ...extend import IO, Flush, Gathered, Regroup, Work, builtin, named
+from ...extend import IO, Flush, Gathered, Regroup, Work, builtin, check_count, named
 from ...flow import Flow
 from ...flow_types import AnyBatches, Batches
 from .functions import name_of
-from .keys import check_limit
 from .per_key import MAX_KEYS, SHORTEST_WAIT, batch_by_key, batch_delay
 
 A = TypeVar("A", bound=Any, default=Any)
@@ -120,7 +119,7 @@ def map_batch(
 
 
 def _check(size: int, within: float | None) -> None:
-    check_limit("the size of a batch", size)
+    check_count("the size of a batch", size)
     if within is not None and not 0 <= within < inf:
         raise ValueError(f"within is a number of seconds, or None, not {within!r}")
 

@@ -26,8 +26,3 @@ def keyed(key: Key) -> Flow[Any, tuple[Hashable, Any]]:
         return value, record
 
     return named(map(pair), f"key({name_of(key)})")
-
-
-def check_limit(name: str, limit: int) -> None:
-    if not isinstance(limit, int) or limit < 1:
-        raise ValueError(f"{name} is a whole number of at least 1, not {limit!r}")

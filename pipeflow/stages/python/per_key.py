@@ -9,10 +9,10 @@ from typing import Any, Final, cast
 from typing_extensions import TypeVar
 
 from ...errors import EndOfFile
-from ...extend import IO, Delay, Flush, Hold, builtin, named, sift
+from ...extend import IO, Delay, Flush, Hold, builtin, check_count, named, sift
 from ...flow import Flow
 from ...flow_types import Selection
-from .keys import Key, check_limit, keyed
+from .keys import Key, keyed
 
 T = TypeVar("T", bound=Any, default=Any)
 
@@ -42,13 +42,13 @@ def debounce(
     """
     if not 0 <= seconds < inf:
         raise ValueError(f"debounce needs a number of seconds, not {seconds!r}")
-    check_limit("max_keys", max_keys)
+    check_count("max_keys", max_keys)
     stage = named(_debounce(seconds, key is not None, max_keys), f"debounce({seconds:g})")
     return cast(Selection[T], stage if key is None else keyed(key) | stage)
 
 
 def batch_by_key(size: int, within: float | None, key: Key, max_keys: int) -> Flow[Any, list[Any]]:
-    check_limit("max_keys", max_keys)
+    check_count("max_keys", max_keys)
     return keyed(key) | named(_batch(size, within, max_keys), f"batch({size})")
 
 

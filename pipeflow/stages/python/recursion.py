@@ -9,10 +9,9 @@ from ...compose.enclosing import calls_in
 from ...compose.keys import check_key_function, check_per_key
 from ...compose.pool.building import special_pool
 from ...compose.pool.recursion import Recursion, children_of, without_tickets
-from ...extend import IO, Delay, builtin, named, supervised
+from ...extend import IO, Delay, builtin, check_count, named, supervised
 from ...flow import Flow, pipe
 from .functions import name_of
-from .keys import check_limit
 from .per_key import SHORTEST_WAIT
 
 A = TypeVar("A", bound=Any, default=Any)
@@ -50,9 +49,9 @@ def recurse(
     check_per_key(per_key, key)
     if unique is None:
         key, unique = (None, key) if per_key is None else (key, _itself)
-    check_limit("processes", processes)
-    check_limit("max_keys", max_keys)
-    check_limit("max_waiting", max_waiting)
+    check_count("processes", processes)
+    check_count("max_keys", max_keys)
+    check_count("max_waiting", max_waiting)
     loop = Recursion(unique, max_keys, max_waiting)
     process = pipe(flow)
     if any(
