@@ -247,6 +247,11 @@ def path_bytes(path: str, raw_path: bytes) -> bytes:
     return sent if sent.decode(errors="replace") == path else path.encode(errors="surrogateescape")
 
 
+def server_protocol(version: str) -> str:
+    """CGI's form of a version, which has two numbers (RFC 9113 section 8.3.1)."""
+    return "HTTP/2.0" if version == "2" else f"HTTP/{version}"
+
+
 def system_path(request: Request) -> str:
     """The request's path, as the name of a file or the value of an environment variable."""
     path = request.path

@@ -27,6 +27,7 @@ from ._redirects import https_port
 from ._settings import MAX_WAITING, Options, Settings
 from ._shared import Observer, SharedState
 from ._site import App
+from .apps.asgi import may_compress
 from .apps.lifespan import lifespan
 from .handlers.cgi import Scripts
 from .handlers.stages import files_stage, scripts_stage
@@ -199,6 +200,8 @@ async def serve(
         if app is not None and shared.settings.lifespan != "off":
             required = shared.settings.lifespan == "on"
             shared.state = await stack.enter_async_context(lifespan(app, required))
+        pathsend = shared.settings.pathsend
+        shared.offers_pathsend = not may_compress() if pathsend is None else pathsend
         shared.tasks = await stack.enter_async_context(open_tasks())
         listener = stack.enter_context(
             net.Listener(

@@ -27,10 +27,12 @@ class Settings:
     1,024 if the number of processes is fixed, and otherwise one for each connection.
     `max_buffered` is how much input all connections together may hold in memory.
     `max_streams` is how many requests an HTTP/2 connection may have open.
+    `pathsend` is whether apps are offered that extension: by default, unless they compress replies.
     `headers` are added to every reply. `hidden` files and directories are never served.
     """
 
     http2: bool = False
+    pathsend: bool | None = None
     dotfiles: bool = False
     listings: bool = False
     hidden: Collection[str | os.PathLike[str]] = ()
@@ -73,6 +75,7 @@ class Options(TypedDict, total=False):
     """`Settings`, as keyword arguments."""
 
     http2: bool
+    pathsend: bool | None
     dotfiles: bool
     listings: bool
     hidden: Collection[str | os.PathLike[str]]

@@ -22,6 +22,7 @@ class Site:
         self.common_fields = CommonFields(settings.headers)
         self.hidden = Hidden(settings.hidden)
         self.budget = Budget(settings.max_buffered)
+        self.offers_pathsend = False
         self._when_idle: list[Callable[[], object]] = []
 
     def once_apps_pause(self, callback: Callable[[], object]) -> None:

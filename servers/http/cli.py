@@ -82,6 +82,11 @@ def _check_what_is_published(host: str, **options: Any) -> None:
 @click.option("--factory", is_flag=True, help="Call --app, with no arguments, to get the app.")
 @click.option("--wsgi", is_flag=True, help="--app is a WSGI app, such as Flask.")
 @_setting("--lifespan", click.Choice(get_args(LifespanMode)), "With on, an app must have one.")
+@_setting(
+    "--pathsend/--no-pathsend",
+    bool,
+    "Offer to send files for --app. By default, unless it has middleware that compresses.",
+)
 @serving.option_once(
     "--pipeline", metavar="SPEC", help="Stages from requests to responses, or MODULE:NAME."
 )

@@ -1,6 +1,7 @@
 """ASGI's extensions for trailers and for sending a file, in both versions of HTTP."""
 
 import os
+import sys
 
 import anyio
 import pytest
@@ -127,3 +128,19 @@ async def test_starlette_sends_its_files_so_through_its_middleware(tmp_path):
     async with talking_to(app=app) as client:
         assert (await client.ask()).body == content
     assert "http.response.pathsend" in kinds
+
+
+@pytest.mark.parametrize(("pathsend", "encoding"), [(None, "gzip"), (True, None)])
+async def test_files_are_still_compressed_by_middleware(tmp_path, request, pathsend, encoding):
+    from starlette.middleware.gzip import GZipMiddleware
+    from starlette.staticfiles import StaticFiles
+
+    request.addfinalizer(lambda: sys.modules.pop(GZipMiddleware.__module__))
+    (tmp_path / "a.js").write_bytes(content := b"let a;" * 1000)
+    app = GZipMiddleware(StaticFiles(directory=tmp_path))
+    async with (
+        serving(app=app, pathsend=pathsend, lifespan="off") as server,
+        browser(server) as client,
+    ):
+        reply = await client.get("/a.js")
+    assert (reply.content, reply.headers.get("content-encoding")) == (content, encoding)

@@ -182,7 +182,7 @@ async def test_a_flow_scripts_files_and_an_app_share_a_connection(tmp_path):
     options = {"directory": site, "cgi": scripts, "app": echo, "access_log": True}
     async with talking_to(flow, **options) as client:
         assert (await client.ask("/flow", "POST", body=large)).body == large
-        assert (await client.ask("/cgi-bin/s", "POST", body=large)).body == b"HTTP/2\n700000\n"
+        assert (await client.ask("/cgi-bin/s", "POST", body=large)).body == b"HTTP/2.0\n700000\n"
         assert (await client.ask("/large")).body == large
         part = await client.ask("/large", headers=[("range", "bytes=5-99999")])
         assert (part.status, part.body) == (206, large[5:100000])

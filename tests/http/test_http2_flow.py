@@ -395,3 +395,14 @@ async def test_whatever_befalls_other_streams_each_gets_its_own_reply_and_nothin
     failures = [event for event in client.server.log if event["log_level"] == "error"]
     assert {event["path"] for event in failures} == {"/fails"}
     assert client.server.served == len(sent)
+
+
+@pytest.mark.parametrize("kept", [5, 12, None], ids=["in a header", "in a frame", "between frames"])
+async def test_a_head_that_never_ends_does_not_keep_its_connection(kept):
+    async with talking_to(app=App(), timeout_keep_alive=0.05) as client:
+        client.flush()
+        client.open(flush=False)
+        frame = bytearray(client.h2.data_to_send())
+        frame[4] = 0  # CONTINUATION is to follow
+        client.connection.write(frame[:kept])
+        await client.until(lambda: client.is_closed)

@@ -54,7 +54,7 @@ async def test_a_body_that_was_cut_short_is_not_taken_for_the_whole():
             raise
 
     async with talking_to(app=http.wsgi(app)) as client:
-        client.send(request("/", "POST", ["Transfer-Encoding: chunked"]) + b"4\r\npart\r\n")
+        client.send(request("/", "POST", ["Content-Length: 100000"]) + b"part")
         await until(reading.is_set)
         client.connection.abort()
         await until(lambda: outcomes)
@@ -256,6 +256,36 @@ async def test_an_endless_body_ends_for_head_and_waits_for_a_client_that_does_no
             await client.round_trip()
         assert sum(made) < 1_000_000
         client.cancel(stream)
+
+
+@pytest.mark.parametrize("size", [0, 5, 300_000])
+async def test_a_body_of_no_declared_length_is_given_one(size):
+    def read_as_django_does(environ):
+        assert "HTTP_TRANSFER_ENCODING" not in environ  # or Bottle would decode it again
+        return environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH", 0)))
+
+    body, app = b"x" * size, http.wsgi(answering(read_as_django_does))
+    async with http2.talking_to(app=app) as new, connected(new.server) as old:
+        old.send(request("/", "POST", ["Transfer-Encoding: chunked"]))
+        old.send(chunked(*filter(None, [body])))
+        assert (await old.reply()).body == repr(body).encode()
+        assert (await new.ask("/", "POST", body=body)).body == repr(body).encode()
+
+
+async def test_the_app_is_not_called_with_part_of_a_body_of_no_declared_length():
+    calls = []
+    async with talking_to(app=http.wsgi(answering(calls.append))) as client:
+        client.send(request("/", "POST", ["Transfer-Encoding: chunked"]) + b"4\r\npart\r\n")
+        await until(lambda: client.server.requests_in_flight)
+        client.connection.abort()
+        await until(lambda: client.server.served)
+    assert not calls
+
+
+async def test_the_protocol_has_two_numbers_in_http2():
+    app = http.wsgi(answering(lambda environ: environ["SERVER_PROTOCOL"]))
+    async with http2.talking_to(app=app) as client:
+        assert (await client.ask()).body == b"'HTTP/2.0'"
 
 
 async def test_a_small_body_that_comes_slowly_holds_no_thread():

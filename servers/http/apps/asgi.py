@@ -1,5 +1,6 @@
 """Calling an ASGI 3 app for one HTTP request."""
 
+import sys
 from collections.abc import Callable
 from time import monotonic
 from typing import Any
@@ -25,14 +26,22 @@ _START, _BODY, _TRAILERS = "http.response.start", "http.response.body", "http.re
 _PATHSEND = "http.response.pathsend"
 _NOTHING = ""
 _SMALL_FILE = 64 * 1024  # goes out with its head, in one write
+# Starlette uses pathsend whenever it is offered, and these cannot compress what they never see.
+_COMPRESSORS = ("starlette.middleware.gzip", "starlette_compress", "starlette_cramjam")
 
 
 class Disconnected(OSError):
     """The app went on sending to a client that has left."""
 
 
+def may_compress() -> bool:
+    """Whether middleware that compresses is loaded. It could be at any depth within an app."""
+    return any(name in sys.modules for name in _COMPRESSORS)
+
+
 def scope_of(request: Request, state: dict[str, Any]) -> Message:
     connection = request._connection
+    site = connection.shared
     scope: Message = {
         "type": "http",
         "asgi": {"version": "3.0", "spec_version": "2.3"},
@@ -47,11 +56,11 @@ def scope_of(request: Request, state: dict[str, Any]) -> Message:
         "client": request.client,
         "server": connection.server,
         "state": state.copy() if request._state is None else state | request._state,
-        "extensions": {"http.response.pathsend": {}, "http.response.trailers": {}},
+        "extensions": {_PATHSEND: {}, _TRAILERS: {}} if site.offers_pathsend else {_TRAILERS: {}},
     }
     if (session := connection.transport.tls) is not None:
         scope["extensions"]["tls"] = tls_extension(session)
-    if root_path := connection.shared.settings.root_path:
+    if root_path := site.settings.root_path:
         scope["root_path"] = root_path
         scope["path"] = root_path + request.path
         scope["raw_path"] = quote(root_path).encode() + request.raw_path

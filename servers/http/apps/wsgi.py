@@ -13,7 +13,8 @@ from contextvars import copy_context
 from enum import Enum, auto
 from functools import partial
 from queue import SimpleQueue
-from typing import Any
+from tempfile import SpooledTemporaryFile
+from typing import IO, Any
 
 import anyio
 import sniffio
@@ -27,7 +28,7 @@ from .wsgi_environ import Environ, Input, environ_of
 
 WsgiApp = Callable[[Environ, Any], Iterable[bytes]]
 THREADS = 10
-# A body no larger than this has arrived before the app takes a thread.
+# A body no larger than this has arrived, in memory, before the app takes a thread.
 _SMALL_BODY = 64 * 1024
 # How far a thread may get ahead of its client, and what a piece costs beside its bytes.
 _AHEAD, _PIECE_OVERHEAD = 256 * 1024, 64
@@ -95,7 +96,30 @@ class _Relay:
         self.failure: BaseException | None = None  # why the client can be sent no more
 
     async def run(self, app: WsgiApp, environ: Environ, threads: _Threads) -> None:
-        environ["wsgi.input"] = await self._input(environ)
+        length = environ.get("CONTENT_LENGTH")
+        if length and (int(length) > _SMALL_BODY or "HTTP_EXPECT" in environ):
+            arriving = Input(lambda: self.ask(_Signal.WANTS_BODY))
+            environ["wsgi.input"] = io.BufferedReader(arriving, _SMALL_BODY)
+            await self._call(app, environ, threads)
+            return
+        # An app need not read past CONTENT_LENGTH, so a body that declares none must be measured.
+        with SpooledTemporaryFile(_SMALL_BODY) as body:
+            if await self._gather(body):
+                if environ.pop("HTTP_TRANSFER_ENCODING", None) or body.tell():
+                    environ["CONTENT_LENGTH"] = str(body.tell())
+                body.seek(0)
+                environ["wsgi.input"] = body
+                await self._call(app, environ, threads)
+
+    async def _gather(self, body: IO[bytes]) -> bool:
+        """Returns whether all of it has come."""
+        while (message := await self._receive())["type"] == "http.request":
+            body.write(message.get("body", b""))
+            if not message.get("more_body"):
+                return True
+        return False
+
+    async def _call(self, app: WsgiApp, environ: Environ, threads: _Threads) -> None:
         threads.unfinished += 1
         try:
             threads.submit(partial(copy_context().run, self._in_thread, app, environ))
@@ -110,20 +134,6 @@ class _Relay:
                 raise error
         finally:
             error = self._raised = self.failure = None
-
-    async def _input(self, environ: Environ) -> io.BufferedIOBase:
-        early: list[Message] = []
-        length = environ.get("CONTENT_LENGTH", "")
-        if length and int(length) <= _SMALL_BODY and "HTTP_EXPECT" not in environ:
-            body = bytearray()
-            while (message := await self._receive())["type"] == "http.request":
-                body += message.get("body", b"")
-                if not message.get("more_body"):
-                    return io.BytesIO(body)
-            early.append(message)
-        return io.BufferedReader(
-            Input(lambda: early[0] if early else self.ask(_Signal.WANTS_BODY)), _SMALL_BODY
-        )
 
     async def _relay(self) -> None:
         posts = self._posts

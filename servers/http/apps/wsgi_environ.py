@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from .._messages import path_bytes
+from .._messages import path_bytes, server_protocol
 from .._site import Message
 from .asgi import Disconnected
 
@@ -26,11 +26,11 @@ def environ_of(scope: Message) -> Environ:
         "QUERY_STRING": scope["query_string"].decode("latin-1"),
         "SERVER_NAME": host,
         "SERVER_PORT": str(port or (443 if is_secure else 80)),
-        "SERVER_PROTOCOL": "HTTP/" + scope["http_version"],
+        "SERVER_PROTOCOL": server_protocol(scope["http_version"]),
         "wsgi.version": (1, 0),
         "wsgi.url_scheme": scope["scheme"],
         "wsgi.errors": sys.stderr,
-        "wsgi.input_terminated": True,  # or a body of no declared length is taken to be empty
+        "wsgi.input_terminated": True,
         "wsgi.multithread": True,
         "wsgi.multiprocess": True,
         "wsgi.run_once": False,

@@ -14,7 +14,7 @@ import anyio
 from pipeflow.extend import ChildProcess, Logger
 
 from .._files import NOT_THERE, Tree
-from .._messages import Request, Response, refusal, system_path
+from .._messages import Request, Response, refusal, server_protocol, system_path
 from .._replies import CutShort
 from .._settings import CGI_TIMEOUT
 from .cgi_output import BadOutput, parse_head, split_output
@@ -313,7 +313,7 @@ def _environment(request: Request, path: str, name: str, extra: str) -> dict[str
         "SCRIPT_NAME": root_path + name,
         "SERVER_NAME": host or connection.server[0],
         "SERVER_PORT": connection.server[1] or 0,
-        "SERVER_PROTOCOL": f"HTTP/{request.version}",
+        "SERVER_PROTOCOL": server_protocol(request.version),
         "SERVER_SOFTWARE": _software(),
     }
     if request.scheme == "https":
