@@ -6,7 +6,8 @@ variable can reach another job.
 
 import asyncio
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sized
+import types
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator, Sized
 from contextlib import asynccontextmanager
 from contextvars import Context
 from typing import TYPE_CHECKING, Any, Protocol
@@ -43,6 +44,9 @@ class Tasks(Protocol):
 
     def soon(self, callback: Callable[[], object]) -> None:
         """Call back from the event loop, once the running code has returned to it."""
+
+    def pause(self) -> Awaitable[None]:
+        """Let the other tasks that are ready run, at less cost than one of anyio's checkpoints."""
 
     def start(self, job: Job, context: Context, about: object = None) -> None:
         """Run a job, which handles its own errors, in a `context` that nothing else uses.
@@ -108,6 +112,7 @@ class _TrioTasks:
         import trio
 
         self._new_event = trio.Event
+        self.pause = trio.lowlevel.cancel_shielded_checkpoint
         self.running: dict[Job, object] = {}
         self._nursery = nursery
         self._idle: Event | None = None
@@ -176,6 +181,10 @@ class _AsyncioTasks:
 
     def soon(self, callback: Callable[[], object]) -> None:
         self._loop.call_soon(callback)
+
+    @types.coroutine
+    def pause(self) -> Generator[None, None, None]:
+        yield  # as asyncio.sleep(0) does
 
     def start(self, job: Job, context: Context, about: object = None) -> None:
         loop = self._loop

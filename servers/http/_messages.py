@@ -189,6 +189,7 @@ class Carrier(Protocol):
     transport: net.Connection
     server: tuple[str, int | None]
     file_piece: int  # how much of a file to read and write at a time
+    holds_output: bool  # whether what was last written is kept, for other replies to join it
 
     @property
     def is_abandoned(self) -> bool:
@@ -206,6 +207,9 @@ class Carrier(Protocol):
         """Wait until more body has arrived, output has drained, or the request has ended."""
 
     async def drain(self, request: Request) -> None: ...
+
+    def flush(self) -> None:
+        """Send any output that is being kept."""
 
     def call_on_end(self, request: Request, callback: Callable[[], object]) -> None:
         """Call back once `request` has been answered, or its client has left."""

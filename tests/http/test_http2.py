@@ -2,6 +2,7 @@
 
 import os
 import select
+import socket
 import sys
 from contextvars import ContextVar
 
@@ -139,27 +140,62 @@ async def test_a_stream_has_its_own_context_and_the_connections_tls():
     assert bodies == [b"unset /a 304", b"unset /b 304"]
 
 
-async def test_an_app_that_blocks_after_replying_keeps_no_reply_back_beside_an_event_stream():
-    sockets, is_readable = [], []
+@pytest.mark.parametrize("other", ["/events", "/unanswered"])
+@pytest.mark.parametrize("is_whole", [True, False])
+async def test_what_an_app_has_sent_has_left_though_it_blocks_beside_another_stream(
+    other, is_whole
+):
+    sockets, arrived = [], []
 
     @plain
     async def app(scope, receive, send):
         if scope["path"] == "/events":
             await start(send)
+        if scope["path"] == other:
             await read_body(receive)
             await receive()
-        else:
-            await answer(send)
-            is_readable.append(select.select(sockets, [], [], 5)[0] == sockets)
+            return
+        await start(send)
+        await send({"type": "http.response.body", "body": b"news", "more_body": not is_whole})
+        is_readable = select.select(sockets, [], [], 5)[0]
+        arrived.append(is_readable and b"news" in sockets[0].recv(9999, socket.MSG_PEEK))
+        if not is_whole:
+            await send({"type": "http.response.body"})
 
     async with talking_to(app=app) as client:
-        events = client.open("/events")
-        await client.until(lambda: events.fields)
+        waiting = client.open(other)
+        await client.until(lambda: waiting.fields or other == "/unanswered")
         await client.round_trip()
+        client.connection.pause_reading()
         sockets.append(client.connection._sock)
+        client.open()
+        await until(lambda: arrived)
+        client.cancel(waiting)
+    assert arrived == [True]
+
+
+async def test_an_app_hears_of_the_end_only_after_its_last_send_has_returned():
+    order = []
+
+    @plain
+    async def app(scope, receive, send):
+        async def listen():
+            await receive()
+            order.append("end")
+
+        await read_body(receive)
+        async with anyio.create_task_group() as group:
+            group.start_soon(listen)
+            if scope["path"] == "/":
+                await answer(send)
+                order.append("sent")
+
+    async with talking_to(app=app) as client:
+        unanswered = client.open("/unanswered")
         await client.ask()
-        client.cancel(events)
-    assert is_readable == [True]
+        await until(lambda: len(order) == 2)
+        assert order == ["sent", "end"]
+        client.cancel(unanswered)
 
 
 async def test_a_listener_that_redirects_does_so_for_each_stream():
@@ -190,7 +226,7 @@ async def test_a_flow_scripts_files_and_an_app_share_a_connection(tmp_path):
         assert (head.headers["content-length"], head.body, head.ended) == ("700000", b"", True)
         assert (await client.ask("/app", "POST", body=b"!")).body == b"/app!"
     logged = [event for event in client.server.log if event["event"] == "request"]
-    assert [event["size"] for event in logged] == [700_000, 14, 700_000, 99_995, 0, 5]
+    assert [event["size"] for event in logged] == [700_000, 16, 700_000, 99_995, 0, 5]
     assert {event["version"] for event in logged} == {"2"}
 
 

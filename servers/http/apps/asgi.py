@@ -88,8 +88,8 @@ class AppCall:
     """
 
     __slots__ = (
-        "_begun", "_body_read", "_expected", "_gone_since", "_head", "_on_release",
-        "_request", "_sends", "_trailers", "complete",
+        "_begun", "_body_read", "_expected", "_gone_since", "_head", "_is_sending",
+        "_on_release", "_request", "_sends", "_trailers", "complete",
     )  # fmt: skip
     _head: Head
     _sends: int
@@ -98,7 +98,7 @@ class AppCall:
     def __init__(self, request: Request, on_release: Callable[[int], object] | None) -> None:
         self._request = request
         self._expected = _START
-        self._begun = self.complete = self._body_read = False
+        self._begun = self.complete = self._body_read = self._is_sending = False
         self._on_release = on_release
 
     async def run(self, app: App, scope: Message) -> None:
@@ -137,6 +137,8 @@ class AppCall:
             if request is not connection.request:
                 break
             await connection.changed()
+        while self._is_sending:  # told of the end, a framework would cancel its own last `send`
+            await checkpoint()
         return {"type": "http.disconnect"}
 
     async def send(self, message: Message) -> None:
@@ -169,6 +171,14 @@ class AppCall:
                 await self._keep_pace()
         else:
             self._end(message.get("body", b""))
+        if connection.holds_output:
+            # The app may block as soon as this returns, so it is here that other replies join in.
+            self._is_sending = True
+            try:
+                await connection.shared.tasks.pause()
+            finally:
+                self._is_sending = False
+                connection.flush()
 
     def _out_of_turn(self, kind: str) -> RuntimeError:
         if self.complete:
@@ -181,6 +191,8 @@ class AppCall:
         if not (self.complete or self._begun):
             request, head = self._request, self._head
             request._connection.begin(request, head, size, first, self._sends_trailers())
+            if not first:
+                request._connection.flush()
             self._begun, self._sends, self._gone_since = True, 0, 0.0
             self._release(head.status)
 

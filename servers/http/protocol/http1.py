@@ -39,7 +39,7 @@ _IDLE = _Timer.IDLE
 class HttpConnection(Exchange, net.Receiver):
     __slots__ = ("_ahead", "_bad", "_eof", "_parser", "_probes", "_reply", "_timer", "_usual")
 
-    file_piece = PIECE
+    file_piece, holds_output = PIECE, False
     _reply: Framing | None
 
     def __init__(self, transport: net.Connection, shared: SharedState) -> None:
@@ -286,6 +286,9 @@ class HttpConnection(Exchange, net.Receiver):
         sent = await self.transport.sendfile(cast(BinaryIO, file), span.start, len(span))
         framing.count(sent)
         return sent
+
+    def flush(self) -> None:
+        pass
 
     def _is_congested(self) -> bool:
         return self.transport.congested

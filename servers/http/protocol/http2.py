@@ -178,26 +178,29 @@ class Http2Connection(net.Receiver):
             self._wide.add(stream)
         return stream in self._wide
 
-    def flush_soon(self, streamer: int = 0) -> None:
+    def flush_soon(self, streamer: int = 0) -> bool:
         """Send now; or, if other streams are likely to add something, when the apps pause.
 
         That is so while any request is unanswered, and while replies that are sent in pieces
         take turns. `streamer` is the number of the stream, if its reply is one of those.
+        Returns whether the output is being kept.
         """
-        now = monotonic()
-        is_shared = bool(self.unanswered)
+        is_shared = self.unanswered
         if streamer:
+            now = monotonic()
             is_shared |= streamer != self._streamer and now - self._streamed_at < _LONGEST_HOLD
             self._streamer, self._streamed_at = streamer, now
-        if not is_shared:
-            self.flush()
-        elif not self._held_since:
-            self._held_since = now
-            self.shared.once_apps_pause(self._flush_held)
-        elif now - self._held_since > _LONGEST_HOLD:
-            self.flush()
+        if is_shared:
+            if not self._held_since:
+                self._held_since = monotonic()
+                self.shared.once_apps_pause(self.flush_held)
+                return True
+            if monotonic() - self._held_since < _LONGEST_HOLD:
+                return True
+        self.flush()
+        return False
 
-    def _flush_held(self) -> None:
+    def flush_held(self) -> None:
         if self._held_since:
             self.flush()
 

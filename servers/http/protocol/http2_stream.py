@@ -37,7 +37,8 @@ class Parent(Protocol):
     writers: set["Http2Stream"]
 
     def flush(self) -> None: ...
-    def flush_soon(self, streamer: int = 0) -> None: ...
+    def flush_held(self) -> None: ...
+    def flush_soon(self, streamer: int = 0) -> bool: ...
     def may_widen(self, stream: "Http2Stream") -> bool: ...
     def unread(self) -> int: ...
     def wake_by(self, due: float) -> None: ...
@@ -46,7 +47,7 @@ class Parent(Protocol):
 class Http2Stream(Exchange):
     __slots__ = (
         "_body_due", "_has_all", "_is_wide", "_linger_until", "_number", "_output_due", "_parent",
-        "_reply", "_unacknowledged", "_unsent", "is_abandoned",
+        "_reply", "_unacknowledged", "_unsent", "holds_output", "is_abandoned",
     )  # fmt: skip
 
     file_piece = _HIGH_WATER
@@ -58,7 +59,7 @@ class Http2Stream(Exchange):
         self.transport, self.server = parent.transport, parent.server
         self.request = request
         self._reply = self._changed = self._on_end = None
-        self._offered = self._is_wide = self.is_abandoned = False
+        self._offered = self._is_wide = self.holds_output = self.is_abandoned = False
         self._unacknowledged = self._unsent = 0
         self._body_due = self._output_due = self._linger_until = inf
         request._connection, request._began = self, monotonic()
@@ -194,13 +195,17 @@ class Http2Stream(Exchange):
         if self._unsent > _HIGH_WATER:
             parent.flush()
         else:
-            parent.flush_soon(self._number)
+            self.holds_output = parent.flush_soon(self._number)
 
     def _count_unsent(self, size: int) -> None:
         self._unsent += size
         self._parent.writers.add(self)
         if self._unsent > _HIGH_WATER:
             self._parent.session.put_last(self._number)
+
+    def flush(self) -> None:
+        self.holds_output = False
+        self._parent.flush_held()
 
     def _is_congested(self) -> bool:
         return self._unsent > _HIGH_WATER
@@ -228,7 +233,7 @@ class Http2Stream(Exchange):
             self._discard_body()
         if last:
             self._count_unsent(last)
-        parent.flush_soon(0 if self._reply is None else self._number)
+        self.holds_output = parent.flush_soon(0 if self._reply is None else self._number)
 
     def _break_off(self) -> None:
         self._parent.flush()  # a reset would overtake what has been written
