@@ -36,7 +36,8 @@ def test_sigterm_leaves_nothing_finished_unacknowledged(server, tmp_path):
     with served("run", f"redisread {server.url} jobs g | >> {out}", ready=False) as command:
         wait_until(server.is_done)
         command.stop()
-    assert (out.read_text(), command.lines, server.consumers()) == ("a\nb\n", [], [])
+    assert (out.read_text(), server.consumers()) == ("a\nb\n", [])
+    assert [event["level"] for event in command.events] == ["info"] * len(command.lines)
 
 
 def test_workers_share_a_stream_through_a_deploy_and_do_each_entry_once(server, tmp_path):

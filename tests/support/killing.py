@@ -100,7 +100,7 @@ def workers(folder, source):
 
 
 GROWTH = """
-import resource
+import re
 import pipeflow as pf
 from pipeflow.stages import amqpread, kafkaread, redisread
 
@@ -110,7 +110,9 @@ async def work(record):
     global count
     count += 1
     if count % {tenth} == 0:
-        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
+        # Not ru_maxrss, which begins at the parent's.
+        with open("/proc/self/status") as status:
+            peaks.append(int(re.search("VmHWM:(.*)kB", status.read())[1]) >> 10)
 
 ({source} | pf.pool(pf.map(work), 16, ordered=False)).run_sync()
 print(count, peaks[1], peaks[-1])
