@@ -21,6 +21,7 @@ from ..errors import StageError, Stalled
 from ..extend import Mode, as_flow
 from ..flow import Flow
 from ..graph.steps import require_plain
+from ..stages.python.reuse import ReadOnce
 
 Subject = Flow[Any, Any] | str | Callable[[], Flow[Any, Any]]
 
@@ -168,7 +169,8 @@ def _check_repeatable(flow: Flow[Any, Any]) -> None:
     """A spent source would differ from the first run, and the order would get the blame."""
     for call in calls_in(flow.graph.nodes):
         is_source = call.declaration.inputs == 0
-        if is_source and any(isinstance(arg, Iterator | AsyncIterator) for arg in call.args):
+        read_once = (isinstance(arg, Iterator | AsyncIterator | ReadOnce) for arg in call.args)
+        if is_source and any(read_once):
             raise TypeError(
                 f'the records of "{call.name}" can be read only once: '
                 "give explore a function that makes the flow"

@@ -22,7 +22,11 @@ def guarded_against_reuse(records: Iterator[Any] | AsyncGenerator[Any, Any]) -> 
     return _Async(records) if isinstance(records, AsyncGenerator) else _Plain(records)
 
 
-class _Plain:
+class ReadOnce:
+    """What `guarded_against_reuse` gives."""
+
+
+class _Plain(ReadOnce):
     def __init__(self, records: Iterator[Any]) -> None:
         self._records, self._is_used = records, False
 
@@ -39,7 +43,7 @@ class _Plain:
             raise RuntimeError(_USED_UP.format(type(self._records).__name__))
 
 
-class _Async:
+class _Async(ReadOnce):
     def __init__(self, records: AsyncGenerator[Any, Any]) -> None:
         self._records, self._is_used = records, False
 
