@@ -12,6 +12,8 @@ Fields = Sequence[tuple[bytes, bytes]]
 
 TOKEN = re.compile(rb"[\w!#$%&'*+.^`|~-]+")
 CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
+# Makes control characters the only bytes that are not ASCII, which is quicker than a search.
+_MARK_CONTROLS = bytes(0xFF if CONTROL.match(bytes([byte])) else 0 for byte in range(256))
 _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 _STATUS_LINES = {n: b"HTTP/1.1 %d %b\r\n" % (n, _PHRASES.get(n, b"")) for n in range(100, 600)}
 _STATUS_FIELDS = {n: (b":status", b"%d" % n) for n in _STATUS_LINES}
@@ -67,12 +69,12 @@ class Head:
         names, values = zip(*fields) if fields else ((), ())  # noqa: B905 (`strict` is slow)
         try:
             self._layout = layout = _layout(status, *names)
-            has_control = CONTROL.search(b"".join(values))
+            is_clean = b"".join(values).translate(_MARK_CONTROLS).isascii()
             self._values = stripped = (*map(bytes.strip, values),)
         except TypeError:
             name = next(field[0] for field in fields if {*map(type, field)} != {bytes})
             raise TypeError(f"the header {name!r} must have bytes for its name and value") from None
-        if has_control:
+        if not is_clean:
             name = next(name for name, value in fields if CONTROL.search(value))
             raise ValueError(f"the value of the header {name!r} holds a control character")
         self.length = None if layout.length_at is None else _length(stripped[layout.length_at])
@@ -117,8 +119,16 @@ class Head:
             self._block = self._layout.template % self._values
         return self._block
 
-    def for_http2(self, common: Fields) -> list[tuple[bytes, bytes]]:
-        return [_STATUS_FIELDS[self.status], *(self._for_http2 or _for_http2(self.fields)), *common]
+    def for_http2(self, common: "CommonFields", size: int | None) -> Fields:
+        """All the fields. `size` is that of the body, if it is known."""
+        fields = [
+            _STATUS_FIELDS[self.status],
+            *(self._for_http2 or _for_http2(self.fields)),
+            *common.for_http2(self.dated),
+        ]
+        if self.length is None and size is not None and not self.bodiless:
+            fields.append((b"content-length", b"%d" % size))
+        return fields
 
     def without_length(self) -> "Head":
         fields = [field for field in self.fields if field[0].lower() != b"content-length"]

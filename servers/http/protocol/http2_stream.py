@@ -130,19 +130,19 @@ class Http2Stream(Exchange):
     def respond(self, request: Request, head: Head, body: bytes) -> None:
         if request is not self.request:
             return
-        size = len(body)
+        size, parent, common = len(body), self._parent, self.shared.common_fields
         if head.bodiless or request.method == "HEAD":
             # An app may leave out the body for HEAD, which says nothing of its length.
-            fields, body, size = self._fields(head, size or None), b"", 0
+            fields, body, size = head.for_http2(common, size or None), b"", 0
         else:
             if head.length != size and head.length is not None:
                 reply = Progress(request, head, None)
                 reply.count(size)
                 reply.check_complete()
-            fields = self._fields(head, size)
-        self._parent.session.send_head(self._number, fields, body, True)
-        self._parent.unanswered -= 1
-        self._finish(head.status, size, size)
+            fields = head.for_http2(common, size)
+        parent.session.send_head(self._number, fields, body, True)
+        parent.unanswered -= 1
+        self._finish(request, head.status, size, size)
 
     def begin(
         self,
@@ -157,7 +157,8 @@ class Http2Stream(Exchange):
             first = first if reply.count(len(first)) else b""
             self._reply = reply
             self._parent.unanswered -= 1
-            self._parent.session.send_head(self._number, self._fields(head, size), first, False)
+            fields = head.for_http2(self.shared.common_fields, size)
+            self._parent.session.send_head(self._number, fields, first, False)
             self._send(len(first))
 
     def write(self, request: Request, data: bytes) -> bool:
@@ -178,16 +179,10 @@ class Http2Stream(Exchange):
             session.send_body(self._number, data, not has_trailers)
         if has_trailers:
             session.send_trailers(self._number, trailers)
-        self._finish(reply.status, reply.size, len(data))
+        self._finish(request, reply.status, reply.size, len(data))
 
     async def sendfile(self, request: Request, file: FileBody, span: range) -> int:
         return 0  # every byte has to go into a frame
-
-    def _fields(self, head: Head, size: int | None) -> Fields:
-        fields = head.for_http2(self.shared.common_fields.for_http2(head.dated))
-        if size is not None and head.length is None and not head.bodiless:
-            fields.append((b"content-length", b"%d" % size))
-        return fields
 
     def _send(self, size: int) -> None:
         parent = self._parent
@@ -224,16 +219,15 @@ class Http2Stream(Exchange):
 
     # Ending
 
-    def _finish(self, status: int, size: int, last: int) -> None:
-        parent, request = self._parent, self.request
+    def _finish(self, request: Request, status: int, size: int, last: int) -> None:
         self._forget_request(status, size)
         if not self._has_all:
-            if request is not None and request._upload is not None:
+            if request._upload is not None:
                 request._upload.discard()
             self._discard_body()
         if last:
             self._count_unsent(last)
-        self.holds_output = parent.flush_soon(0 if self._reply is None else self._number)
+        self.holds_output = self._parent.flush_soon(0 if self._reply is None else self._number)
 
     def _break_off(self) -> None:
         self._parent.flush()  # a reset would overtake what has been written
