@@ -112,7 +112,7 @@ class Contender:
             for trip in range(trips * len(capacities)):
                 self.capacity = capacities[trip // trips]
                 await asyncio.sleep(began + (trip + 1) * TRIP - time.monotonic())
-                (dealer,) = run.pools
+                (dealer,) = run._engine.pools
                 size = int(self.limit) if is_aimd else dealer.size
                 rows.append((size, self.tally.pop(b"ok\n", 0), self.tally.pop(b"no\n", 0)))
             run.cancel()

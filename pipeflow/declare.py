@@ -146,6 +146,11 @@ def _kind_of_stage(function: Callable[..., Any], names: tuple[str, ...], traits:
     return make
 
 
+def declaration_of(kind: object) -> Declaration:
+    """That of a function which `@pf.stage` or `@builtin` has made, to know its stages by."""
+    return vars(kind)["declaration"]  # type: ignore[no-any-return]
+
+
 def named(flow: Flow[A, B], text: str) -> Flow[A, B]:
     """The one stage of `flow`, under another name in errors and dumps."""
     call = call_of(flow)

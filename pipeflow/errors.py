@@ -79,7 +79,7 @@ class SpecError(Error, ValueError):
             return self.reason
         lines = self.text.split("\n")
         row = self.text.count("\n", 0, self.offset)
-        place = f"line {row + 1}, " * (len(lines) > 1) + f"column {self.column}"
+        place = (f"line {row + 1}, " if len(lines) > 1 else "") + f"column {self.column}"
         start = max(0, self.column - 61)
         shown = "".join(c if c.isprintable() else " " for c in lines[row][start : start + 100])
         return f"{self.reason} ({place})\n  {shown}\n  {'^':>{self.column - start}}"

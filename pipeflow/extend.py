@@ -2,25 +2,26 @@
 
 from typing import TYPE_CHECKING
 
-from .arguments import check_count, check_seconds
+from .arguments import check_choice, check_count, check_seconds
 from .backend.tasks import Event, Tasks, is_interruption, open_tasks
 from .backend.threads import from_any_thread
 from .children import ChildProcess
-from .compose.enclosing import shared, spawn, when_ended
+from .compose.enclosing import awaiting_task, shared, spawn, when_ended
 from .compose.forwarding import forward
 from .compose.helper import Helper, Nudge
 from .compose.write_behind import Write, WriteBehind
+from .core.engine import Mode
 from .core.gathering import Gathered, sift
 from .core.io import IO
 from .core.link_states import StreamState
 from .core.receipts import Receipt
-from .core.run import Mode, Run
+from .core.run import Run
 from .core.shares import NO_HOLD, Hold
 from .core.stage import Group
 from .core.states import State
 from .core.waiting import Bell
 from .core.window import Window
-from .declare import Traits, builtin, named
+from .declare import Traits, builtin, declaration_of, named
 from .disk import sync_directory, sync_file
 from .errors import EndOfFile, Error, Flush, SpecError, StageError, Unfinished
 from .flow import Flow, as_flow
@@ -167,12 +168,15 @@ __all__ = [
     "Write",
     "WriteBehind",
     "as_flow",
+    "awaiting_task",
     "builtin",
     "check_broker_stage",
+    "check_choice",
     "check_count",
     "check_seconds",
     "codec_of",
     "consume",
+    "declaration_of",
     "forward",
     "from_any_thread",
     "inline",

@@ -11,7 +11,9 @@ import sniffio
 from anyio.lowlevel import checkpoint_if_cancelled
 from typing_extensions import TypeVar
 
-from .core.run import FAST, PLAIN, Mode, Run
+from .arguments import check_choice, check_seconds
+from .core.engine import FAST, PLAIN, Engine, Mode
+from .core.run import Run
 from .core.states import StageState
 from .errors import SpecError
 from .graph.declaration import DISCARD, Call, Declaration, Delay
@@ -166,12 +168,15 @@ class Flow(Generic[In, Out]):
         runs out, `Unfinished` is raised; a server, whose clients are told, may only "log" that.
         Without `show_records`, dumps and stall reports leave records out.
         """
+        check_choice("on_timeout", on_timeout, "raise", "log")
+        if grace is not None:
+            check_seconds("grace", grace, may_be_endless=True)
         async with _Running(self._discarding.graph, self.stages, plain) as run:
             run.unwatched, run.show_records = True, show_records
             run.logs_timeout = on_timeout == "log"
-            yield run
+            yield run.handle
             if run.root.running or run.timed_out or run.closers:
-                await run.stop(grace)
+                await run.handle.stop(grace)
 
     def service(
         self, *, grace: float | None = 30.0, max_calls: int = 100_000, plain: bool | Mode = False
@@ -194,7 +199,7 @@ class Flow(Generic[In, Out]):
         progress: bool = False,
     ) -> None:
         """`run`, in an event loop of its own."""
-        _refuse_running_loop("run")
+        _check_own_loop("run", backend)
         anyio.run(lambda: self.run(plain=plain, progress=progress), backend=backend)
 
     def collect_sync(
@@ -205,15 +210,16 @@ class Flow(Generic[In, Out]):
         progress: bool = False,
     ) -> list[Out]:
         """`collect`, in an event loop of its own."""
-        _refuse_running_loop("collect")
+        _check_own_loop("collect", backend)
         return anyio.run(lambda: self.collect(plain=plain, progress=progress), backend=backend)
 
 
-async def _wait_with_progress(run: Run) -> None:
+async def _wait_with_progress(run: Engine) -> None:
     await _later("observe.progress").wait_with_progress(run)
 
 
-def _refuse_running_loop(method: str) -> None:
+def _check_own_loop(method: str, backend: str) -> None:
+    check_choice("the backend", backend, "asyncio", "trio")
     try:
         sniffio.current_async_library()
     except sniffio.AsyncLibraryNotFoundError:
@@ -231,9 +237,9 @@ class _Running:
         self._graph, self._stages = graph, stages
         self._mode = plain if isinstance(plain, Mode) else PLAIN if plain else FAST
 
-    async def __aenter__(self) -> Run:
+    async def __aenter__(self) -> Engine:
         await checkpoint_if_cancelled()
-        self._run = run = Run(self._mode, lambda text: _parsed(text, self._stages), _advise)
+        self._run = run = Engine(self._mode, lambda text: _parsed(text, self._stages), _advise)
         try:
             if self._graph.needs:
                 await run.prepare(self._graph)

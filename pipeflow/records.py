@@ -5,8 +5,8 @@ from typing import Any, Generic, TypeVar
 
 from anyio.lowlevel import checkpoint
 
+from .core.engine import Engine
 from .core.link import EMPTY
-from .core.run import Run
 from .core.states import Count
 from .core.transfers import consume_and_step_writer, peek_if_ready
 from .errors import Unfinished
@@ -25,8 +25,8 @@ class Records(Generic[Out]):
     if it was cancelled or `stop` ran out of time.
     """
 
-    def __init__(self, run: Run) -> None:
-        self.run = run
+    def __init__(self, run: Engine) -> None:
+        self.run, self._engine = run.handle, run
         self._reported = False
         self._stage = next(stage for stage in run.root.stages if stage.node.call is OUTLET)
         self._stage.at_end = True
@@ -39,7 +39,7 @@ class Records(Generic[Out]):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None and self._reported:
-            self.run.root.error = None  # the block has caught it
+            self._engine.root.error = None  # the block has caught it
 
     def __aiter__(self) -> "Records[Out]":
         self._stage.io.__aiter__()

@@ -16,7 +16,7 @@ MODULES = {
     "pipeflow.servers.http": "http",
     "pipeflow.servers.smtp": "smtp",
 }
-FOR_THE_ENGINE = {"Run": ("prepare", "launch", "close", "abandon"), "Receipt": ("ancestry",)}
+FOR_THE_ENGINE = {"Receipt": ("ancestry", "share", "finish", "abandon")}
 INTRODUCTION = """# API reference
 
 This page lists the public names, as you have them after `import pipeflow as pf` and

@@ -4,6 +4,8 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Final, Literal, Self
 
+from ..errors import Error
+
 SERVERS: Final = ("tcp", "http", "smtp", "relay")
 AUTO: Final = "auto"
 MAX_PROCESSES: Final = 4096
@@ -16,7 +18,7 @@ def children_of(count: int) -> str:
     return "1 child" if count == 1 else f"{count} children"
 
 
-class BenchError(Exception):
+class BenchError(Error):
     """A trial could not be made, or its figures would have meant nothing."""
 
 

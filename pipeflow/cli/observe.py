@@ -9,7 +9,7 @@ from typing import Any, Final
 import click
 
 from .. import observe
-from ..core.run import Mode
+from ..core.engine import Mode
 from ..flow import Flow
 from ..log import Logger
 from .loading import BadSpecification, flow_options, specification_errors

@@ -6,7 +6,7 @@ from typing import Final
 
 import anyio
 
-from ..core.run import Run
+from ..core.engine import Engine
 from ..core.states import Count
 from ..observe.progress import Progress, ProgressLine, clock, updating
 from ..spec.scanner import abbreviates
@@ -15,7 +15,7 @@ from ..stages.files.targets import before_printing
 PATIENCE: Final = 2.0  # seconds of silence before the line appears
 
 
-async def show_progress(run: Run) -> None:
+async def show_progress(run: Engine) -> None:
     """Until cancelled; and not at all while a person types the input."""
     if os.isatty(0) and _is_console(run.counts()[0].name):
         return

@@ -98,7 +98,7 @@ class Manual:
     def as_markdown(self) -> str:
         name = self.declaration.name
         parts = [
-            f'<a id="{_anchor(self.declaration)}"></a>' * (not name.isalnum()),
+            f'<a id="{_anchor(self.declaration)}"></a>' if not name.isalnum() else "",
             f"### `{name}`",
             self.summary,
             f"```\n{self.syntax}\n```",

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
 import click
 
-from ..core.run import FAST, PLAIN, Mode
+from ..core.engine import FAST, PLAIN, Mode
 from ..errors import StageError, Stalled, Unfinished
 from ..flow import Flow
 from ..observe import dump_on_signal

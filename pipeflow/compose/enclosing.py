@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 def shared(io: IO[Any, Any], key: Hashable, make: Callable[[], T]) -> T:
     """The one object that the stages of this run know by `key`, for as long as any has it."""
-    objects = io.subpipeline.run.shared.setdefault(shared, WeakValueDictionary())
+    objects = io._stage.pipeline.engine.shared.setdefault(shared, WeakValueDictionary())
     found: T | None = objects.get(key)
     if found is None:
         found = objects[key] = make()
@@ -30,13 +30,19 @@ def spawn(io: IO[Any, Any], work: Callable[[], Coroutine[Any, Any, None]], name:
     io._stage.dispatcher.loop.spawn(work, name, copy_context())
 
 
+def awaiting_task(io: IO[Any, Any]) -> object:
+    """The task that started the run, if that is now waiting for it to end; or else None."""
+    engine = io._stage.pipeline.engine
+    return engine.starter if engine.root.ended.waiters else None
+
+
 def when_ended(io: IO[Any, Any], callback: Callable[[bool], object]) -> None:
     """Call back, with whether it succeeded, once all that could fail with this stage has ended.
 
     That is the whole run, or the part of it whose failure is its own, such as a connection's. The
     latest callback comes first, so that each can undo its own work.
     """
-    pipeline = io.subpipeline
+    pipeline = io._stage.pipeline
     while pipeline.parent is not None and not pipeline.isolated:
         pipeline = pipeline.parent
     pipeline.ended.waiters.insert(0, _Callback(io, lambda: callback(not pipeline.cancelled)))
@@ -54,8 +60,7 @@ class _Callback(Waiter):
 def nesting(io: IO[Any, Any], node: Node | None = None) -> Iterator[Node]:
     """The stage's own node, then those of the stages that it runs within, such as a pool."""
     yield node or io._stage.node
-    for pipeline in io.subpipeline.lineage()[:-1]:
-        yield pipeline.issuer
+    yield from filter(None, (pipeline.issuer for pipeline in io._stage.pipeline.lineage()))
 
 
 def upstream(io: IO[Any, Any], node: Node) -> Iterator[Call]:

@@ -42,7 +42,7 @@ class _Forwarder(Waiter):
         super().__init__(stage.dispatcher)
         self.parked = True
         self._stage, self._route, self._reroute, self._merges = stage, route, reroute, merges
-        self._most_nested = MAX_DEPTH if stage.pipeline.run.mode.fuse else 0
+        self._most_nested = MAX_DEPTH if stage.pipeline.engine.mode.fuse else 0
         self._tell = stage.io._tell
         self._source: Link | None = None  # whose record is being passed on
         self._target: Link | None = None  # which has that record now, or has yet to make room

@@ -42,7 +42,7 @@ def failure_of(stage: Any, error: BaseException) -> BaseException | None:
         node, record = stage.fusion.blame(error, record)
     failure = rest if isinstance(rest, StageError) else StageError(node.name, rest)
     if failure.stage == node.name and not node.call.declaration.hidden:
-        stage.pipeline.run.tally(stage.pipeline, node).failed += 1
+        stage.pipeline.engine.tally(stage.pipeline, node).failed += 1
     if failure.stage == node.name and record is not EMPTY:
         show_record(failure, record, stage.claim, stage, node)
     if (cause := failure.__cause__) is not None:
@@ -55,7 +55,7 @@ def show_record(
 ) -> None:
     """Unless it is a client's, which could then reach a log or another client."""
     has_client = (claim and claim.context) is not None or stage.pipeline.context is not None
-    if stage.pipeline.run.show_records and not (has_client or node.call.declaration.secret):
+    if stage.pipeline.engine.show_records and not (has_client or node.call.declaration.secret):
         error.record = error.record or brief(record)
 
 

@@ -106,7 +106,7 @@ class Gathered(Waiter):
     async def write_each(self, results: Iterable[Any]) -> None:
         """Write a result for each record, with that record's receipts."""
         stage, claims = self._stage, self._claims
-        write = put if stage.pipeline.run.mode.io is IO else THROUGH_IO[1]
+        write = put if stage.pipeline.engine.mode.io is IO else THROUGH_IO[1]
         claims.reverse()
         stage.put_down(None)
         for result in results:

@@ -172,7 +172,7 @@ class IO(Generic[In, Out]):
         inputs have ended, or `TimeoutError`.
         """
         stage = self._stage
-        streams, dispatcher = stage.streams, stage.dispatcher
+        streams = stage.streams
         stage.put_down(None)
         deadline = inf if timeout is None else self.now() + timeout
         is_safe = stage.is_undisturbed()
@@ -535,13 +535,13 @@ class IO(Generic[In, Out]):
         return added
 
     @property
-    def subpipeline(self) -> Any:
+    def subpipeline(self) -> Group:
         """The stages that were started with this one; its `run` is the whole run."""
         return self._stage.pipeline
 
     def check(self, flow: str | Describable) -> None:
         """Raise the `SpecError`, other than about its connectors, that `callpipe` would."""
-        self._stage.pipeline.run.graph_of(flow).check()
+        self._stage.pipeline.engine.graph_of(flow).check()
 
     # The world outside
 
@@ -600,7 +600,7 @@ class IO(Generic[In, Out]):
     @property
     def stopping(self) -> bool:
         """Whether the run has been told to stop."""
-        return self._stage.pipeline.run.stopping  # type: ignore[no-any-return]
+        return self._stage.pipeline.engine.stopping
 
     def until_stopped(self) -> AbstractContextManager[None]:
         """A block that is cancelled when the run is told to stop. For a stage with a task.
@@ -609,7 +609,7 @@ class IO(Generic[In, Out]):
         of file counts as cut short: see `input_cut`.
         """
         self._stage.happen(Event.WATCH)
-        return self._stage.pipeline.run.until_stopped(self._stage)  # type: ignore[no-any-return]
+        return self._stage.pipeline.engine.until_stopped(self._stage)
 
 
 def _undefined(side: str, stream: int | str) -> IndexError:

@@ -5,7 +5,7 @@ from contextvars import Context
 from math import inf
 from sys import exception
 from time import perf_counter
-from typing import Any, Final, Protocol
+from typing import TYPE_CHECKING, Any, Final, Protocol
 
 import anyio
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
@@ -25,6 +25,10 @@ from .shares import Shares
 from .streams import Streams
 from .waiting import Bell, Sleeper, Waiter
 
+if TYPE_CHECKING:
+    from .run import Run
+    from .subpipeline import Subpipeline
+
 Body = Callable[[Any], Awaitable[object]]
 
 # How a stage came to own the share of the record in hand, which says when it is put down.
@@ -35,11 +39,14 @@ BY_CONSUME: Final = 2  # at the next read of any input
 class Group(Protocol):
     """Stages that start and fail together: a whole flow, a `callpipe` or an `addpipe`."""
 
-    run: Any
     ended: Bell
     error: BaseException | None
     cancelled: bool
     depth: int
+
+    @property
+    def run(self) -> "Run":
+        """The whole run."""
 
     @property
     def running(self) -> bool:
@@ -118,7 +125,12 @@ class Stage(Waiter):
     written_before: int
 
     def __init__(
-        self, dispatcher: Dispatcher, pipeline: Any, node: Node, streams: int, context: Context
+        self,
+        dispatcher: Dispatcher,
+        pipeline: "Subpipeline",
+        node: Node,
+        streams: int,
+        context: Context,
     ) -> None:
         super().__init__(dispatcher)
         self.pipeline = pipeline
@@ -265,7 +277,7 @@ class Stage(Waiter):
             return
         dispatcher = self.dispatcher
         dispatcher.expected += 1
-        if self.pipeline.run.hands_off():
+        if self.pipeline.engine.hands_off():
             self.host = dispatcher.loop.host(self)
             self.await_outside = self.host.forward
         else:

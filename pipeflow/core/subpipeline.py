@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import nullcontext
 from contextvars import Context, copy_context
-from typing import Any, Final
+from typing import TYPE_CHECKING, Any, Final
 
 import anyio
 
@@ -23,6 +23,10 @@ from .receipts import Claim, join
 from .stage import Body, Stage
 from .transfers import cargo
 from .waiting import Bell
+
+if TYPE_CHECKING:
+    from .engine import Engine
+    from .run import Run
 
 log = Logger("pipeflow")
 MAX_NESTING: Final = 200
@@ -45,24 +49,26 @@ class Subpipeline:
         "context",
         "depth",
         "ended",
+        "engine",
         "error",
         "issuer",
         "labels",
         "on_call_failed",
         "parent",
-        "run",
         "stages",
         "started_by",
     )
 
-    def __init__(self, run: Any, parent: "Subpipeline | None", on_error: OnError | None) -> None:
+    def __init__(
+        self, engine: "Engine", parent: "Subpipeline | None", on_error: OnError | None
+    ) -> None:
         """With `on_error`, a failure of these stages spreads no further."""
-        self.run = run
+        self.engine = engine
         self.parent = parent
         self.depth: int = parent.depth + 1 if parent else 0
         if self.depth > MAX_NESTING:
             raise SpecError(f"pipelines are nested more than {MAX_NESTING} deep")
-        self.base: Context = run.context  # of which its stages get copies
+        self.base: Context = engine.context  # of which its stages get copies
         self.context: Context | None = None  # or one caller's, which its functions all share
         self.stages: dict[Stage, None] = {}
         self.children: dict[Subpipeline, None] = {}
@@ -74,6 +80,10 @@ class Subpipeline:
         self.cancelled = self._stopping = self._stops_with_parent = False
         self._on_error = on_error
         self.on_call_failed: Callable[[bool, bool], object] | None = None
+
+    @property
+    def run(self) -> "Run":
+        return self.engine.handle
 
     @property
     def running(self) -> bool:
@@ -113,7 +123,7 @@ class Subpipeline:
 
         `ends` says, by side, what the connectors stand for, if not for the issuer's streams.
         """
-        nodes, mode = graph.nodes, self.run.mode
+        nodes, mode = graph.nodes, self.engine.mode
         shared: dict[Any, Any] = {}
         works = [node.work(shared) for node in nodes]
         plan, operands = plan_for(graph, works, fuse=mode.fuse)
@@ -169,19 +179,19 @@ class Subpipeline:
             context = None  # It needs none, and a later stage could not be stepped within it.
         if context is None and (context := contexts.get(unit.context)) is None:
             context = contexts[unit.context] = self.base.copy()
-        stage = Stage(self.run.dispatcher, self, node, unit.streams, context)
-        stage.io = self.run.mode.io(stage)
+        stage = Stage(self.engine.dispatcher, self, node, unit.streams, context)
+        stage.io = self.engine.mode.io(stage)
         stage.follows_outputs = unit.follows_outputs
         if self.context is not None and not declaration.stepped:
             stage.max_depth = 0  # It could not enter `io.context` within a step that is in it.
         if unit.loop is None:
             if declaration.flushes:
-                self.run.flushers[stage] = None
+                self.engine.flushers[stage] = None
             stage.at_end = declaration.discards_output and _leads_nowhere(node)
             return stage, _body(node, work), not declaration.stepped
         members = [nodes[number] for number in unit.nodes]
         given = [operand for number in unit.nodes for operand in operands[number]]
-        moves = loops.QUICK if self.run.mode.io is IO else loops.THROUGH_IO
+        moves = loops.QUICK if self.engine.mode.io is IO else loops.THROUGH_IO
         stage.fusion = Fusion(unit.loop, members, [*moves, *given], stage)
         if unit.instant:
             stage.streams.take_by(_delivering_to(work.function))  # type: ignore[union-attr]
@@ -211,7 +221,7 @@ class Subpipeline:
     def _child(
         self, issuer: Stage, on_error: OnError | None, context: Context | None = None
     ) -> "Subpipeline":
-        child = Subpipeline(self.run, self, on_error)
+        child = Subpipeline(self.engine, self, on_error)
         child.issuer = issuer.node
         if context is None and issuer.context is self.context:
             context = issuer.context
@@ -228,7 +238,7 @@ class Subpipeline:
         ends: dict[str, FarEnd] | None = None,
     ) -> "Subpipeline":
         child = self._child(issuer, on_error, context)
-        child.launch(self.run.graph_of(flow), issuer, ends=ends)
+        child.launch(self.engine.graph_of(flow), issuer, ends=ends)
         is_users = not issuer.node.call.declaration.stepped
         child._stops_with_parent = is_users and _is_stoppable_source(issuer.node)
         return child
@@ -238,7 +248,7 @@ class Subpipeline:
         await issuer.check()
         child = self._child(issuer, _raised_by_caller if catch else None)
         outputs, taken = issuer.outputs.copy(), issuer.counts()[0]
-        child.launch(self.run.graph_of(flow), issuer, lend=True)
+        child.launch(self.engine.graph_of(flow), issuer, lend=True)
         lent = [link for link, now in zip(outputs, issuer.outputs, strict=False) if link is not now]
         is_unheard = bool(lent) and all(link.severed for link in lent)
         # The engine's own wrappers are transparent to a stop.
@@ -281,13 +291,13 @@ class Subpipeline:
         _pass_link(stage, OUTPUT, target, relay, 0, lend=False)
         self.stages[relay] = None
         assert body is not None
-        relay.start(body, needs_task=not self.run.mode.step)
+        relay.start(body, needs_task=not self.engine.mode.step)
 
     # Ending
 
     def leave(self, stage: Stage) -> None:
         del self.stages[stage]
-        self.run.retire(stage)
+        self.engine.retire(stage)
         if stage.fusion is not None and self.parent is not None and not self.labels:
             # With no cycles left, a short pipeline is freed at once, not by the garbage collector.
             stage.io = stage.fusion = stage.streams.owner = None
@@ -324,7 +334,7 @@ class Subpipeline:
         elif self.error is None or fatal:
             self.error = error
             self.cancel(error)
-            if self.parent is None and self.run.unwatched and not self.ended.waiters:
+            if self.parent is None and self.engine.unwatched and not self.ended.waiters:
                 log.error("a flow failed in the background", error=str(error))
             if self._on_error is not None and isinstance(error, Exception):
                 try:

@@ -34,7 +34,7 @@ class Window:
     ) -> None:
         check_count("the size of a window", size)
         check_callback(on_settled, "on_settled")
-        self._io, self._run = io, io._stage.pipeline.run
+        self._io, self._run = io, io._stage.pipeline.engine
         self._size = size
         self._on_settled = on_settled
         self._open: set[Receipt] = set()

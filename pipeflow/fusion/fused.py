@@ -8,7 +8,7 @@ from ..backend.scopes import CancelOnceScope
 from ..errors import EndOfFile, StageError
 from ..graph.graph import Node
 from ..graph.steps import Regroup, Sink
-from .loop_writer import Loop, Path
+from .loop_writer import GeneratedLoop, Path
 
 # Records between looks at the clock. A user's function may turn slow at any one of them.
 _MAX_STRIDE: Final = 256
@@ -43,7 +43,9 @@ class Fusion:
         "pulling",
     )
 
-    def __init__(self, loop: Loop, nodes: list[Node], operands: list[object], stage: Any) -> None:
+    def __init__(
+        self, loop: GeneratedLoop, nodes: list[Node], operands: list[object], stage: Any
+    ) -> None:
         self.nodes = nodes
         self.pulling = False  # it waits for its source, and has no record on its way
         self.exhausted = False  # its source has come to an end, and was not stopped first

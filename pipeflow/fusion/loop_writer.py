@@ -79,7 +79,7 @@ class Variables:
     path: Path = ()
 
 
-class Loop(NamedTuple):
+class GeneratedLoop(NamedTuple):
     function: Any  # of io, the stage, its Fusion, a dict for the final counts, and the operands
     authors: list[int]  # the member that each line belongs to
     variables: dict[int, Variables]
@@ -90,7 +90,7 @@ class Loop(NamedTuple):
 
 
 @lru_cache(maxsize=512)
-def write_loop(run: Shapes) -> Loop:
+def write_loop(run: Shapes) -> GeneratedLoop:
     writer = _Writer(run)
     operands = "".join(f", c{s.number}_{name}" for s in _all(run) for name in s.operands)
     text = "\n".join(
@@ -107,7 +107,7 @@ def write_loop(run: Shapes) -> Loop:
     exec(compile(text, FILENAME, "exec"), names)
     authors, shapes = [0, 0, *writer.authors], {shape.number: shape for shape in _all(run)}
     calls_users = any(map(_is_users, shapes.values()))
-    return Loop(
+    return GeneratedLoop(
         names["fused"],
         authors,
         writer.variables,

@@ -23,7 +23,7 @@ from ..graph.steps import (
     Work,
     inline_form,
 )
-from .loop_writer import Form, Loop, Shape, Shapes, write_loop
+from .loop_writer import Form, GeneratedLoop, Shape, Shapes, write_loop
 from .runs import Member, find_runs
 
 _MAX_PLANS: Final = 512
@@ -46,7 +46,7 @@ class Unit(NamedTuple):
     """What becomes one running stage: a node, or several that are fused."""
 
     nodes: tuple[int, ...]
-    loop: Loop | None
+    loop: GeneratedLoop | None
     streams: int
     context: int  # units with the same number share their context variables
     follows_outputs: bool
@@ -184,7 +184,7 @@ def _contexts(works: dict[Node, Work[Any, Any]]) -> dict[Node, int]:
 
     contexts: dict[Node, int] = {}
     for first in works:
-        group = [first] * (first not in contexts)
+        group = [] if first in contexts else [first]
         for node in group:
             contexts[node] = first.number
             before = [e.node for e in node.inputs if isinstance(e, Port) and shares(e.node, node)]

@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Self
 
+from pipeflow.arguments import check_seconds
 from pipeflow.locks import _process as process
 from pipeflow.locks._acquisition import Acquisition, LockRequest
 from pipeflow.locks._errors import Deadlock
@@ -42,8 +43,8 @@ class Lock:
     ) -> None:
         if not paths:
             raise TypeError("lock needs at least one path")
-        if timeout is not None and not timeout >= 0:
-            raise ValueError(f"timeout must be 0 or more seconds, not {timeout}")
+        if timeout is not None:
+            check_seconds("timeout", timeout, may_be_endless=True)
         if operator.index(priority) not in PRIORITIES:
             raise ValueError(f"priority must be from {PRIORITIES[0]} to {PRIORITIES[-1]}")
         self.paths = tuple(map(os.fsdecode, paths))

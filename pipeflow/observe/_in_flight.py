@@ -47,7 +47,7 @@ def describe(work: Iterable[InFlight]) -> Iterator[str]:
         if listed.isdisjoint(frames) and any(map(_is_own, frames))
     )
     for (kind, places), count in list(elsewhere.items())[:MAX_PLACES]:
-        yield f"the app's code is also in {count:,} other {kind}{'s' * (count > 1)}:"
+        yield f"the app's code is also in {count:,} other {kind}{'s' if count > 1 else ''}:"
         yield from places
 
 

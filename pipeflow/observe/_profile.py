@@ -92,7 +92,7 @@ class Profile(Watcher):
         total = sum(row.busy + row.outside for row in rows) or inf
         table = [("stage", "in", "out", "busy s", "outside s", "share")] + [
             (
-                clip(row.name, 36) + f" (x{row.copies:,})" * (row.copies > 1),
+                clip(row.name, 36) + (f" (x{row.copies:,})" if row.copies > 1 else ""),
                 f"{row.taken:,}",
                 f"{row.written:,}",
                 f"{row.busy:.3f}",

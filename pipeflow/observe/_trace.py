@@ -29,7 +29,7 @@ class Trace(Watcher):
 
     def event(self, stage: Stage, event: Event, stream: int, record: Any = EMPTY) -> None:
         if stage in self._names:
-            shows = record is not EMPTY and stage.pipeline.run.show_records
+            shows = record is not EMPTY and stage.pipeline.engine.show_records
             details = {"record": _Shown(brief(record))} if shows else {}
             log.info(event, **self._names[stage], stream=stream, **details)
 

@@ -5,9 +5,9 @@ from collections.abc import Coroutine, Generator
 from dataclasses import replace
 from typing import Any, Literal
 
+from ..core.engine import FAST, PLAIN, Mode
 from ..core.io import IO, ITERATE, READ
 from ..core.link import EMPTY
-from ..core.run import FAST, PLAIN, Mode
 from ..core.stage import Stage
 from ..errors import EndOfFile
 

@@ -10,7 +10,7 @@ from time import monotonic
 from typing import Final
 
 from ..backend.loop import Alarm
-from ..core.run import Run
+from ..core.engine import Engine
 
 _INTERVAL: Final = 0.25
 _RATE_SECONDS: Final = 120.0  # over which the rate is taken: longer than a limit's minute
@@ -24,7 +24,7 @@ def _in_notebook() -> bool:
 class Progress:
     """What the counts of a run say about its source's records."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Engine) -> None:
         self._run = run
         self._total = run.source_length()
         self._began = monotonic()
@@ -106,7 +106,7 @@ def _in_foreground() -> bool:
 
 
 @contextmanager
-def updating(run: Run, line: ProgressLine, describe: Callable[[], str]) -> Iterator[None]:
+def updating(run: Engine, line: ProgressLine, describe: Callable[[], str]) -> Iterator[None]:
     loop = run.dispatcher.loop
 
     def update() -> None:
@@ -123,7 +123,7 @@ def updating(run: Run, line: ProgressLine, describe: Callable[[], str]) -> Itera
         alarm.cancel()
 
 
-async def wait_with_progress(run: Run) -> None:
+async def wait_with_progress(run: Engine) -> None:
     """The line stays when the run has ended. In a pipe or a file there is none."""
     if sys.stderr is None or not (_in_notebook() or sys.stderr.isatty()):
         await run.wait()

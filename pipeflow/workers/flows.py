@@ -12,7 +12,7 @@ import anyio
 
 from ..backend.threads import from_any_thread
 from ..compose.enclosing import calls_in
-from ..core.run import Mode, Run
+from ..core.engine import Engine, Mode
 from ..core.states import StageState
 from ..errors import SpecError, StageError, Stalled
 from ..flow import Flow
@@ -32,7 +32,7 @@ PROBATION: Final = 0.5  # seconds in which a wrong address or password counts as
 _CLEAN_UP_TIME: Final = 10  # seconds after SIGTERM, should a stage never let the loop run
 
 # Runs beside the pipeline, and is cancelled when that has ended.
-Watcher = Callable[[Run], Coroutine[Any, Any, Any]]
+Watcher = Callable[[Engine], Coroutine[Any, Any, Any]]
 
 
 def unshared_sources(nodes: Iterable[Node]) -> Iterator[Call]:
@@ -86,12 +86,12 @@ class FlowProgram:
         oversight = self._oversight
         async with self._flow.start(plain=mode) as self._running:
             running, self._soon = self._running, from_any_thread()
-            running.unwatched = False  # Its failure is reported here, and needs no log.
+            running._engine.unwatched = False  # Its failure is reported here, and needs no log.
             watching = oversight.watching(SimpleNamespace(run=running)) if oversight else None
             try:
                 async with watching or nullcontext(), anyio.create_task_group() as group:
                     for watcher in watchers:
-                        group.start_soon(watcher, running)
+                        group.start_soon(watcher, running._engine)
                     with suppress(StageError, Stalled, SpecError):  # raised again below, ungrouped
                         await self._wait()
                     group.cancel_scope.cancel()

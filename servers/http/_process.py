@@ -86,12 +86,12 @@ async def _one_at_a_time(io: pf.IO[Request, Request]) -> None:
 def _respond(shared: SharedState, has_handlers: bool) -> Sink[Any]:
     """Send each answer to its client. Give a request that has none to the app."""
     responder = _Responder(shared)
-    if not (has_handlers or shared.rationed):
+    if not (has_handlers or shared.limits_processes):
         return Sink(responder.call_app, instant=True)
     return Sink(
         responder.answer if has_handlers else responder.call_app,
         around=responder.running,
-        settle=responder.pause if shared.rationed and shared.app is not None else None,
+        settle=responder.pause if shared.limits_processes and shared.app is not None else None,
     )
 
 
@@ -134,8 +134,8 @@ class _Responder:
             if request._upgrade:
                 call = WebSocket(request)
             else:
-                self._app_is_working = shared.rationed
-                call = AppCall(request, self._release if shared.rationed else None)
+                self._app_is_working = shared.limits_processes
+                call = AppCall(request, self._release if shared.limits_processes else None)
             job = call.run(shared.app, scope_of(request, shared.state))
             shared.tasks.start(job, request._context, request)
         except Exception as error:  # from the app's own task factory, for instance

@@ -6,7 +6,7 @@ from contextvars import Context
 import anyio
 from anyio.lowlevel import checkpoint
 
-from pipeflow.extend import Logger, is_interruption
+from pipeflow.extend import Error, Logger, is_interruption
 
 from ._files import FileBody
 from ._head import Head, head_from_text
@@ -18,7 +18,7 @@ log = Logger("pipeflow.http")
 _FILE_STEP = 2 * 1024**2
 
 
-class CutShort(Exception):
+class CutShort(Error):
     """A body cannot be completed, for a reason that has been logged."""
 
 

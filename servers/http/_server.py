@@ -82,7 +82,7 @@ def _compose(
         handlers.append(files_stage(files))
     if flow is not None:
         shared.gathers = lambda request: True
-    shared.rationed = processes is not None
+    shared.limits_processes = processes is not None
     at_once = max_connections
     if settings.http2:  # a few connections may bring many requests
         at_once = max(at_once, min(at_once * settings.max_streams, net.MAX_CONNECTIONS))

@@ -41,8 +41,8 @@ class SharedState(Site):
         self.state: dict[str, Any] = {}  # the lifespan's
         self.gathers: Callable[[Request], bool] = lambda request: False
         self.max_waiting = self.max_tasks = MAX_WAITING
-        # An app call has a task of its own, so it keeps its process only if they are rationed.
-        self.rationed = False
+        # An app call has a task of its own, so it keeps its process only if there is a limit.
+        self.limits_processes = False
         self.proxies = Proxies(settings.forwarded_allow_ips if settings.proxy_headers else "")
         self.observers: list[Observer] = [_log_access] if settings.access_log else []
         self.waiting: deque[Request] = deque()

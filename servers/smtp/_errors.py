@@ -87,7 +87,7 @@ class TooManyConnections(Unreachable):
     """The next hop refused one more connection, while it goes on serving our others."""
 
 
-class Withdrawn(Exception):
+class Withdrawn(Error):
     """A spooled message was not tried after all."""
 
 

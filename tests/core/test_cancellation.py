@@ -269,14 +269,14 @@ async def test_each_stage_keeps_its_own_task_and_context(plain):
 @pytest.mark.backends("asyncio", "uvloop", "trio")
 async def test_hand_off_is_on():
     async with null().start() as run:
-        assert run.hands_off()
+        assert run._engine.hands_off()
 
 
 @pytest.mark.backends("asyncio")
 async def test_asyncio_debug_mode_turns_hand_off_off():
     asyncio.get_running_loop().set_debug(True)
     async with null().start() as run:
-        assert not run.hands_off()
+        assert not run._engine.hands_off()
 
 
 @pytest.mark.backends("asyncio")

@@ -173,9 +173,9 @@ async def test_a_pool_grows_while_work_waits_and_shrinks_again(plain, monkeypatc
                 for _ in range(15):
                     send.send_nowait(gate)
                 await until(lambda: started.count(gate) == 10)  # noqa: B023
-                assert run.pools[0].size == 10
+                assert run._engine.pools[0].size == 10
                 gate.set()
-                await until(lambda: len(done) == 15 * lap and run.pools[0].size == 2)  # noqa: B023
+                await until(lambda: len(done) == 15 * lap and run._engine.pools[0].size == 2)  # noqa: B023
 
 
 async def test_a_rebuilt_process_starts_from_the_context_of_the_flow(plain):

@@ -8,7 +8,7 @@ import pytest
 from support.embedding import call_each, logged_resource, misbehave_with, until
 
 import pipeflow as pf
-from pipeflow.compose.calls import equipment as provisions
+from pipeflow.compose.calls import equipment
 from pipeflow.servers import http, smtp, tcp
 
 
@@ -191,7 +191,7 @@ async def test_in_a_subroutine_it_lasts_as_long_as_its_stage(executor):
 
 
 async def test_those_that_a_burst_needed_are_closed_after_it(monkeypatch):
-    monkeypatch.setattr(provisions, "SPARE_SECONDS", 0.01)
+    monkeypatch.setattr(equipment, "SPARE_SECONDS", 0.01)
     opener = Opener()
     async with tcp.serve(pf.map("{} {}".format, resource=opener.plain), port=0) as server:
         clients = [await anyio.connect_tcp("127.0.0.1", server.port) for _ in range(3)]

@@ -510,7 +510,7 @@ async def test_a_batch_may_be_retried_timed_and_run_in_a_thread(plain):
 async def test_a_pool_within_a_service_is_among_the_runs_pools(plain):
     async with pf.pool(pf.map(str), 3).service(plain=plain) as service:
         await service.call(1)
-        assert [pool.size for pool in service.run.pools] == [3]
+        assert [pool.size for pool in service.run._engine.pools] == [3]
         assert service.counts()[1] == ("map(str)", 1, 1)
 
 

@@ -20,12 +20,12 @@ from ...backend.loop import Alarm
 from ...backend.running import current_backend
 from ...backend.scopes import CLEANUP_GRACE
 from ...backend.timeouts import timed_out
-from ...core.run import Run
+from ...core.engine import Engine
 from ...errors import Unfinished
 from .async_child import CONTROL, serve_async
 from .channel import Channel
 from .child_process import BEFORE_READY, Child
-from .equipment import Provision
+from .equipment import Equipment
 from .executors import STUCK_SECONDS, Outcome, Submission, cores
 from .pickling import pickled
 from .resources import SLOW_TO_CLOSE
@@ -44,12 +44,12 @@ class _Call(Submission):
                 self.keeper.cancel(self)
 
 
-class AsyncExecutor(Provision):
+class AsyncExecutor(Equipment):
     is_slow = True  # so that a service's calls wait in its line, and not here
 
     def __init__(
         self,
-        run: Run,
+        run: Engine,
         name: str,
         function: Callable[..., Any],
         resource: Callable[[], Any] | None,

@@ -55,7 +55,7 @@ class Caller:
         self.executor: Executor | AsyncExecutor | None = None
         self.bell = Bell()  # rings when the executor has finished a call
         self._node = node or io._stage.node
-        self.tally = io.subpipeline.run.tally(io.subpipeline, self._node)
+        self.tally = io._stage.pipeline.engine.tally(io._stage.pipeline, self._node)
         retry = settings.retry
         self._retrying = None if retry is None else Retrying(io, self._node, retry, settings)
         self.is_throttled = self._retrying is not None and bool(self._retrying.throttles)
@@ -246,7 +246,7 @@ class Caller:
         return isinstance(error, Exception) and attempts.allow(error, records, age)
 
     async def pause(self, attempts: Attempts, records: list[Any], age: float = 0.0) -> None:
-        self.io.subpipeline.call_failed(retrying=True)
+        self.io._stage.pipeline.call_failed(retrying=True)
         await attempts.pause(records, age)
 
     async def give_up(
@@ -266,7 +266,7 @@ class Caller:
         is_handled = isinstance(cause, Exception) and (errors is not None or fallback is not None)
         if is_handled or (spare and callers):  # Otherwise the stage's own failure will say so.
             self.tally.failed += 1
-            self.io.subpipeline.call_failed()
+            self.io._stage.pipeline.call_failed()
         if isinstance(cause, Exception) and is_handled:
             failed = Failed(record, cause, failure.attempts, name)
             for caller in callers if fallback is None else ():
@@ -295,7 +295,7 @@ class Caller:
             streak.end(error)
             # A pool that isolates errors would go on with the job. A service is meant to.
             if not is_call:
-                self.io.subpipeline.run.root.fail(error)
+                self.io._stage.pipeline.engine.root.fail(error)
             raise error
 
 

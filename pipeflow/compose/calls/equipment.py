@@ -1,8 +1,8 @@
 """What the copies of one stage share, and keep when they are restarted: resources or an executor.
 
-A run prepares the provisions of every stage that its flow declares, before any stage starts, and
-closes them after the last has ended. A stage that nothing declared, such as one in a `callpipe`,
-has its provision for as long as some copy of it runs.
+A run prepares the equipment of every stage that its flow declares, before any stage starts, and
+closes it after the last has ended. A stage that nothing declared, such as one in a `callpipe`,
+has its equipment for as long as some copy of it runs.
 """
 
 from collections.abc import AsyncIterator, Callable, Hashable
@@ -12,16 +12,16 @@ from typing import Any, Final, TypeVar
 import anyio
 
 from ...backend.loop import Alarm
+from ...core.engine import Engine
 from ...core.io import IO
-from ...core.run import Run
 from ...errors import EndOfFile, SpecError, StageError, Unfinished
 from ..enclosing import shared
 
 SPARE_SECONDS: Final = 5.0  # for which a resource or a thread that no stage needs is kept
 
 
-class Provision:
-    def __init__(self, run: Run, name: str) -> None:
+class Equipment:
+    def __init__(self, run: Engine, name: str) -> None:
         self.run, self.loop = run, run.dispatcher.loop
         self.name = name
         self.users = 0
@@ -51,47 +51,49 @@ class Provision:
             raise StageError(self.name, failure)
 
 
-P = TypeVar("P", bound=Provision)
+P = TypeVar("P", bound=Equipment)
 
 
-async def prepare(key: Hashable, provision: Provision) -> None:
-    """Open `provision`, and have it last as long as its run."""
-    run = provision.run
+async def prepare(key: Hashable, equipment: Equipment) -> None:
+    """Open `equipment`, and have it last as long as its run."""
+    run = equipment.run
 
     async def close(hurried: bool) -> None:
         error = run.root.error or (Unfinished(run.cut_short) if run.cut_short else None)
         try:
-            await provision.close(error, hurried=hurried or error is not None)
+            await equipment.close(error, hurried=hurried or error is not None)
         except StageError as failure:
             run.root.fail(failure)
 
-    run.shared[key] = provision
+    run.shared[key] = equipment
     run.closers.append(close)
     try:
-        await provision.open_first()
+        await equipment.open_first()
     except SpecError:
         raise
     except Exception as error:
-        raise StageError(provision.name, error) from error
+        raise StageError(equipment.name, error) from error
 
 
 @asynccontextmanager
-async def provided(io: IO[Any, Any], key: Hashable, make: Callable[[Run], P]) -> AsyncIterator[P]:
-    """The block in which a stage uses the provision that its run knows by `key`."""
-    run = io.subpipeline.run
+async def provided(
+    io: IO[Any, Any], key: Hashable, make: Callable[[Engine], P]
+) -> AsyncIterator[P]:
+    """The block in which a stage uses the equipment that its run knows by `key`."""
+    run = io._stage.pipeline.engine
     is_prepared = key in run.shared
     if not is_prepared:
         await io.take_task()
-    provision: P = run.shared[key] if is_prepared else shared(io, key, lambda: make(run))
-    provision.users += 1
+    equipment: P = run.shared[key] if is_prepared else shared(io, key, lambda: make(run))
+    equipment.users += 1
     error: BaseException | None = None
     try:
-        yield provision
+        yield equipment
     except BaseException as caught:
-        error = None if isinstance(caught, EndOfFile) else io.subpipeline.error or caught
+        error = None if isinstance(caught, EndOfFile) else io._stage.pipeline.error or caught
         raise
     finally:
-        provision.leave()
-        if not (is_prepared or provision.users):
+        equipment.leave()
+        if not (is_prepared or equipment.users):
             with anyio.CancelScope(shield=True):
-                await provision.close(error, hurried=True)
+                await equipment.close(error, hurried=True)

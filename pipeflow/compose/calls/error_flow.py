@@ -54,7 +54,7 @@ class ErrorFlow:
     def used_by(self, io: IO[Any, Any]) -> Iterator[None]:
         if not (self._open or self._senders):
             self._start(io)
-        for owner in io.subpipeline.lineage()[-2:-1]:
+        for owner in io._stage.pipeline.lineage()[-2:-1]:
             if owner not in self._owners:
                 self._owners = {owner, *(other for other in self._owners if other.running)}
         self._senders.append(io._stage)
@@ -87,7 +87,7 @@ class ErrorFlow:
         return parcel.taken
 
     def _start(self, io: IO[Any, Any]) -> None:
-        run = io.subpipeline.run
+        run = io._stage.pipeline.engine
         self._top_stages = list(run.root.stages)
         nodes = [stage.node for stage in self._top_stages]
         check_errors_flow(self._flow, nodes)

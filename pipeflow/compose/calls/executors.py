@@ -24,9 +24,9 @@ from ...backend.loop import Alarm
 from ...backend.scopes import CLEANUP_GRACE
 from ...backend.threads import from_any_thread
 from ...backend.timeouts import timed_out
-from ...core.run import Run
+from ...core.engine import Engine
 from ...errors import Unfinished
-from .equipment import Provision
+from .equipment import Equipment
 from .failures import Retry
 from .resources import SLOW_TO_CLOSE, enter_plain, exception_info
 
@@ -72,12 +72,12 @@ class Submission:
         self.done = True
 
 
-class Executor(Provision):
+class Executor(Equipment):
     """Threads call only `take`, `put_back`, `post` and `report_end`."""
 
     def __init__(
         self,
-        run: Run,
+        run: Engine,
         name: str,
         function: Callable[..., Any],
         resource: Callable[[], Any] | None = None,

@@ -13,6 +13,7 @@ from typing import Any, Generic
 
 from typing_extensions import TypeVar
 
+from ...arguments import check_count, check_seconds
 from ...core.receipts import Receipt
 from ...errors import StageError
 from ...graph.steps import require_plain
@@ -73,18 +74,18 @@ class Retry:
     max_after: float = 3600.0
 
     def __post_init__(self) -> None:
-        if not self.attempts >= 1:
-            raise ValueError("attempts counts the first call too, so it must be at least 1")
-        if not (self.delay >= 0 and 0 <= self.max_delay < inf and self.backoff >= 1):
-            raise ValueError("delay and max_delay must be at least 0, and backoff at least 1")
+        check_count("attempts, which counts the first call too,", self.attempts)
+        check_seconds("delay", self.delay, may_be_endless=True)
+        check_seconds("max_delay", self.max_delay)
+        if not self.backoff >= 1:
+            raise ValueError(f"backoff must be at least 1, not {self.backoff!r}")
         if not (callable(self.on) or isinstance(self.on, tuple)):
             raise TypeError("on is an exception class, a tuple of them, or a function")
         require_plain(self.on, "on")
         if not (self.after is None or callable(self.after)):
             raise TypeError("after is a function of the error, which gives seconds or None")
         require_plain(self.after, "after")
-        if not 0 < self.max_after < inf:
-            raise ValueError("max_after must be above 0")
+        check_seconds("max_after", self.max_after, may_be_zero=False)
 
     def allows(self, error: Exception, attempts: int) -> bool:
         """Whether to try again when `attempts` calls have failed, the last with `error`."""

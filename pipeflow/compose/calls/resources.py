@@ -8,19 +8,19 @@ from typing import Any, Final
 import anyio
 
 from ...backend.scopes import CLEANUP_GRACE
+from ...core.engine import Engine
 from ...core.io import IO
-from ...core.run import Run
 from ...core.waiting import Bell
 from ...errors import StageError, Unfinished
-from .equipment import Provision
+from .equipment import Equipment
 
 SLOW_TO_CLOSE: Final = f"the resource took more than {CLEANUP_GRACE:g} s to close"
 
 
-class Resources(Provision):
+class Resources(Equipment):
     """Those that are open in the event loop. Each copy of the stage borrows one while it runs."""
 
-    def __init__(self, run: Run, name: str, resource: Callable[[], Any]) -> None:
+    def __init__(self, run: Engine, name: str, resource: Callable[[], Any]) -> None:
         super().__init__(run, name)
         self.resource = resource
         self.keepers: set[_Keeper] = set()

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
-from ...arguments import check_count
-from ...core.run import Run
+from ...arguments import check_choice, check_count, check_seconds
+from ...core.engine import Engine
 from ...errors import SpecError
 from ...flow import Flow, as_flow
 from ...graph.graph import Graph
@@ -68,20 +68,19 @@ class CallSettings:
     def _check(self) -> None:
         if self.retry is not None and not isinstance(self.retry, Retry):
             raise TypeError(f"retry is a pf.Retry, such as pf.Retry(3), not {self.retry!r}")
-        if self.timeout is not None and not self.timeout > 0:
-            raise ValueError("the timeout must be above 0")
+        if self.timeout is not None:
+            check_seconds("the timeout", self.timeout, may_be_zero=False, may_be_endless=True)
         if self.errors is not None and not as_flow(self.errors).graph.takes_input:
             raise SpecError("the errors flow must take input")
         if self.fallback is not None and not callable(self.fallback):
             raise TypeError("fallback is a function of a pf.Failed, such as lambda failed: None")
         if self.max_failures is not None:
             check_count("max_failures", self.max_failures)
-        if self.executor not in (None, "thread", "process"):
-            raise ValueError(f'the executor is "thread" or "process", not {self.executor!r}')
+        check_choice("the executor", self.executor, None, "thread", "process")
         if self.parallel is not None and self.executor is None:
             raise ValueError("parallel needs an executor; for an async function, use pf.pool")
-        if self.parallel is not None and not (isinstance(self.parallel, int) and self.parallel > 0):
-            raise ValueError(f"parallel is a whole number of at least 1, not {self.parallel!r}")
+        if self.parallel is not None:
+            check_count("parallel", self.parallel)
         kind = type(self.resource)
         is_open = hasattr(kind, "__enter__") or hasattr(kind, "__aenter__")
         if self.resource is not None and (is_open or not callable(self.resource)):
@@ -110,7 +109,7 @@ class CallSettings:
         if self.errors is not None or self.executor or self.resource or self.max_failures:
             yield self._prepare
 
-    async def _prepare(self, run: Run, graph: Graph) -> None:
+    async def _prepare(self, run: Engine, graph: Graph) -> None:
         if self.errors is not None:
             check_errors_flow(as_flow(self.errors), graph.nodes)
         if self.max_failures:
@@ -120,7 +119,7 @@ class CallSettings:
         elif self.resource is not None:
             await prepare(self, self.new_resources(run))
 
-    def new_executor(self, run: Run) -> "Executor | AsyncExecutor":
+    def new_executor(self, run: Engine) -> "Executor | AsyncExecutor":
         if self.is_async_in_child:
             from .async_executor import AsyncExecutor
 
@@ -143,7 +142,7 @@ class CallSettings:
             retry=self.retry,
         )
 
-    def new_resources(self, run: Run) -> Resources:
+    def new_resources(self, run: Engine) -> Resources:
         assert self.resource is not None
         return Resources(run, self.name, self.resource)
 

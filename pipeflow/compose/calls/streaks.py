@@ -1,16 +1,16 @@
 """`max_failures`: the records of a stage that have failed in a row, in all of its processes."""
 
+from ...core.engine import Engine
 from ...core.receipts import Receipt
-from ...core.run import Run
 from ...errors import Unfinished
-from .equipment import Provision
+from .equipment import Equipment
 from .failures import CheckpointReceipt
 
 
-class Streak(Provision):
+class Streak(Equipment):
     """It keeps a checkpoint from counting those records until it is known that the job goes on."""
 
-    def __init__(self, run: Run, name: str) -> None:
+    def __init__(self, run: Engine, name: str) -> None:
         super().__init__(run, name)
         self.length = 0
         self._receipts: list[Receipt] = []

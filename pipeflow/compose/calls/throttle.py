@@ -14,7 +14,7 @@ from ...arguments import check_count, check_seconds
 from ...core.io import IO
 from ...core.shares import Hold
 from ...core.waiting import Bell
-from ...declare import builtin, named
+from ...declare import builtin, declaration_of, named
 from ...errors import EndOfFile, StageError
 from ...flow import Flow
 from ...flow_types import AnySelection, Selection
@@ -99,7 +99,7 @@ def _same(record: T) -> T:
     return record
 
 
-_THROTTLE: Final = vars(_throttle)["declaration"]
+_THROTTLE: Final = declaration_of(_throttle)
 
 
 def _row_of(node: Node) -> list[Node]:
@@ -126,7 +126,7 @@ class _Latest:
 
 
 def _latest(io: IO[Any, Any], rate: Rate) -> _Latest:
-    return shared(io, (rate, io.subpipeline), _Latest)
+    return shared(io, (rate, io._stage.pipeline), _Latest)
 
 
 class _Gate:
@@ -165,7 +165,9 @@ class _Gate:
         io = self._io
         if not in_pool(io):
             aside = _Aside()
-            with io.subpipeline.run.tally(io.subpipeline, node).keeping(lambda: aside.size):
+            with io._stage.pipeline.engine.tally(io._stage.pipeline, node).keeping(
+                lambda: aside.size
+            ):
                 await self._let_keys_overtake(node.name, aside)
             return
         async for record in io:  # It stands within a subroutine, where the pool did not see it.

@@ -26,7 +26,7 @@ from ...log import Logger
 from ..enclosing import shared
 from .checkpoint import Checkpoint, CheckpointFile
 from .forms import form_of
-from .storage import COUNT, Line
+from .storage import COUNT, CountFile
 
 log = Logger("pipeflow")
 
@@ -62,7 +62,7 @@ class Counts:
     def __init__(self, counting: Counting, checkpoint: Checkpoint) -> None:
         self.counting, self.checkpoint = counting, checkpoint
         self.counters: dict[str, _Counter] = {}
-        self._by_file = counting.by_file and not isinstance(checkpoint.store, Line)
+        self._by_file = counting.by_file and not isinstance(checkpoint.store, CountFile)
         self._file: str | None = None
         self._before_file = 0  # records
         checkpoint.before_saving = self._end_groups

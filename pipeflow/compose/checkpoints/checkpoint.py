@@ -12,18 +12,18 @@ from typing import Any, Final
 import anyio
 from anyio import to_thread
 
+from ...core.engine import Engine
 from ...core.io import IO
 from ...core.receipts import Receipt
-from ...core.run import Run
 from ...core.waiting import Bell
 from ...errors import SpecError, StageError
 from ...flow import Flow
 from ...graph.graph import Graph, Node, Port
-from ..calls.equipment import Provision, prepare
+from ..calls.equipment import Equipment, prepare
 from ..calls.failures import CheckpointReceipt
 from ..enclosing import calls_in
 from ..helper import Nudge
-from .storage import COUNT, Database, Line, is_line, locked, mismatch
+from .storage import COUNT, CountFile, Database, is_line, locked, mismatch
 
 SAVE_SECONDS: Final = 0.1
 _SWEEP: Final = 1024  # receipts, at least, between looks for those that can be forgotten
@@ -42,7 +42,7 @@ class CheckpointFile:
     content: str
     accepts_count: bool = field(default=False, kw_only=True)  # as well as that content
 
-    async def __call__(self, run: Run, graph: Graph) -> None:
+    async def __call__(self, run: Engine, graph: Graph) -> None:
         own = [node for node in graph.nodes if any(each is self for each in _needs(node))]
         if len(own) != 1:
             raise SpecError(_NOT_OUTERMOST)
@@ -52,7 +52,7 @@ class CheckpointFile:
         await prepare(self, checkpoint)
 
     def open(self, io: IO[Any, Any]) -> "Checkpoint":
-        checkpoint: Checkpoint | None = io.subpipeline.run.shared.get(self)
+        checkpoint: Checkpoint | None = io._stage.pipeline.engine.shared.get(self)
         if checkpoint is None:
             raise SpecError(_NOT_OUTERMOST)
         return checkpoint
@@ -131,7 +131,7 @@ def _has_succeeded(receipt: Receipt) -> bool:
     return receipt.settled and receipt.error is None
 
 
-class Checkpoint(Provision):
+class Checkpoint(Equipment):
     """Keeps a position under each of a source's names, such as those of its files.
 
         start = await checkpoint.position(io, name)
@@ -142,9 +142,9 @@ class Checkpoint(Provision):
     ones of that name, have succeeded.
     """
 
-    store: Line | Database
+    store: CountFile | Database
 
-    def __init__(self, run: Run, file: CheckpointFile, node: Node) -> None:
+    def __init__(self, run: Engine, file: CheckpointFile, node: Node) -> None:
         super().__init__(run, "checkpoint")
         self.path, self._file = file.path, file
         self.tally = run.tally(run.root, node)
@@ -196,10 +196,10 @@ class Checkpoint(Provision):
         self._descriptor = descriptor
         self.loop.spawn(self._keep_saving, self.name, self.run.context.copy())
 
-    async def _opened(self, descriptor: int) -> Line | Database:
+    async def _opened(self, descriptor: int) -> CountFile | Database:
         content, found_line = self._file.content, is_line(descriptor)
         if found_line or (found_line is None and content == COUNT):
-            line = Line(descriptor)
+            line = CountFile(descriptor)
             if content != COUNT and not self._file.accepts_count:
                 raise mismatch(COUNT, content)
             return line

@@ -61,7 +61,7 @@ def mismatch(found: str, wanted: str) -> ValueError:
     return ValueError(f"it holds {found}, but this run would keep {wanted}; give it another file")
 
 
-class Line:
+class CountFile:
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         data = os.pread(descriptor, 64 * _LENGTH, 0)

@@ -250,7 +250,7 @@ class _Source:
             self._settling.make(self._fail, self._nack, message, error)
 
     def _fail(self, error: Exception) -> None:
-        if self._error is None and not self._io.subpipeline.cancelled:
+        if self._error is None and not self._io._stage.pipeline.cancelled:
             self._error = error
             self._reading.cancel()
         else:

@@ -229,7 +229,7 @@ class _Consumer:
 
     def _judge(self) -> None:
         io = self._io
-        ending = io.stopping or io.subpipeline.cancelled or not io.connected()
+        ending = io.stopping or io._stage.pipeline.cancelled or not io.connected()
         self._ledger.judge(monotonic(), len(self._window), ending=ending)
 
     # The keeper
@@ -314,7 +314,7 @@ class _Consumer:
         """Settle up, and let the other consumers have the rest at once."""
         subscription, ledger = self._subscription, self._ledger
         if self._current is not _NONE:
-            cause = None if self._has_receipts else self._io.subpipeline.error
+            cause = None if self._has_receipts else self._io._stage.pipeline.error
             self._fail(self._current, self._health.turn, cause or Unfinished("the pipeline ended"))
             self._current = _NONE
         try:

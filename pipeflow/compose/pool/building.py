@@ -13,8 +13,9 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any, Final, Literal, TypeVar, overload
 
+from ...arguments import check_choice, check_count, check_seconds
 from ...core.io import IO
-from ...declare import builtin, named
+from ...declare import builtin, declaration_of, named
 from ...errors import SpecError
 from ...flow import Flow, as_flow, call_of
 from ...flow_types import Batches, Selection
@@ -86,8 +87,10 @@ def pool(  # type: ignore[misc]
     `window` is 4,096, or four times `max_processes` if more.
     """
     name, is_auto = f"pool({processes})", processes == "auto"
-    if patience is not None and not (is_auto and patience > 0):
-        raise ValueError('patience must be above 0, and is only for a pool whose size is "auto"')
+    if patience is not None:
+        check_seconds("patience", patience, may_be_zero=False, may_be_endless=True)
+        if not is_auto:
+            raise ValueError('patience is only for a pool whose size is "auto"')
     if processes == "auto":
         processes, max_processes = 1, DEFAULT_LIMIT if max_processes is None else max_processes
     limit = processes if max_processes is None else max_processes
@@ -98,10 +101,9 @@ def pool(  # type: ignore[misc]
     check_per_key(per_key, key)
     if not 1 <= processes <= limit <= MAX_PROCESSES:
         raise ValueError(f"a pool needs 1 <= processes <= max_processes <= {MAX_PROCESSES:,}")
-    if window is not None and window < 1:
-        raise ValueError("the window must be at least 1")
-    if on_error not in ("raise", "isolate"):
-        raise ValueError(f'on_error is "raise" or "isolate", not {on_error!r}')
+    if window is not None:
+        check_count("the window", window)
+    check_choice("on_error", on_error, "raise", "isolate")
     if not as_flow(flow).graph.takes_input:
         raise SpecError("the flow of a pool must take input, but it begins with a source")
     settings = PoolSettings(
@@ -185,8 +187,8 @@ def _pool(settings: PoolSettings) -> Placed[Any, Any]:
 
 
 async def _run(io: IO[Any, Any], settings: PoolSettings) -> None:
-    run, stage = io.subpipeline.run, io._stage
-    if not io.subpipeline.depth:
+    run, stage = io._stage.pipeline.engine, io._stage
+    if not io._stage.pipeline.depth:
         calls = (node.call for node in settings.flow.graph.nodes)
         # The name of a stage that specifications know may have secrets among its operands.
         run.itemized.update(call for call in calls if not call.declaration.in_specs)
@@ -213,4 +215,4 @@ async def _deal(io: IO[Any, Any], dealer: Dealer) -> None:
     await dealer.run(io._stage)
 
 
-POOL: Final = vars(_pool)["declaration"]
+POOL: Final = declaration_of(_pool)

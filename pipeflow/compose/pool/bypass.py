@@ -9,7 +9,7 @@ from contextvars import Context
 from typing import Any
 from weakref import finalize
 
-from ...core.run import Run
+from ...core.engine import Engine
 
 
 class Bypass:
@@ -44,12 +44,12 @@ class Bypass:
             outbox.wake()
 
 
-def bypasses_of(run: Run) -> dict[int, Bypass]:
+def bypasses_of(run: Engine) -> dict[int, Bypass]:
     """By the `id` of each call's context, which all the claims of its records carry."""
     return run.shared.setdefault(Bypass, {})  # type: ignore[no-any-return]
 
 
-def new_bypass(run: Run, context: Context) -> Bypass:
+def new_bypass(run: Engine, context: Context) -> Bypass:
     bypasses = bypasses_of(run)
     bypasses[id(context)] = bypass = Bypass()
     finalize(context, bypasses.pop, id(context)).atexit = False

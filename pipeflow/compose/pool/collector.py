@@ -142,7 +142,7 @@ class Collector(Waiter):
         self.is_ordered, self.window = window is not None, window or 0
         self.marks = self.is_ordered and delays  # records carry their jobs
         self.order = Order()
-        self.bypasses = bypasses_of(stage.pipeline.run)
+        self.bypasses = bypasses_of(stage.pipeline.engine)
         self.held = 0  # results that a bypass holds back
         self.is_full = False  # and the dealer waits for `on_room`
         self.on_room: Callable[[], None]

@@ -128,7 +128,7 @@ class Dealer(Waiter):
         self._retiring = Alarm(self.dispatcher.loop, self._retire_idle)
         self._context = copy_context()
         self._overdue: Job | None = None  # too much waits for it, so its batch must go out short
-        self._flush = FlushRequest(collector.stage.pipeline.run, self._batches_in_the_way)
+        self._flush = FlushRequest(collector.stage.pipeline.engine, self._batches_in_the_way)
         collector.on_room = self.deal
 
     @property
@@ -265,7 +265,9 @@ class Dealer(Waiter):
 
     def _batches_in_the_way(self) -> list[Stage] | None:
         job = self._overdue
-        return None if job is None or job.done else waiting_batches(self.stage.pipeline.run, [job])
+        return (
+            None if job is None or job.done else waiting_batches(self.stage.pipeline.engine, [job])
+        )
 
     def _note_full(self) -> None:
         """A record must wait for a process. This is called only while `notes_full`."""
@@ -291,7 +293,7 @@ class Dealer(Waiter):
         return bool(found)
 
     def reject(self, claim: Claim | None, name: str, cause: Exception, handled: object) -> bool:
-        """A function of the user's has raised for a record. True if the pool is to go on without it."""
+        """A user's function has raised for a record. True if the pool is to go on without it."""
         if cause.__context__ is handled:  # by whichever stage woke us
             cause.__context__ = None
         error = StageError(name, cause)
@@ -309,7 +311,7 @@ class Dealer(Waiter):
         stage, settings, collector = self.stage, self.settings, self.collector
         stream = self._spare_streams.pop() if self._spare_streams else len(self.processes)
         results = None if collector.stage.at_end else collector.spare_stream()
-        ends = {INPUT: (stage, OUTPUT, stream), OUTPUT: (collector.stage, INPUT, results)}
+        ends = {INPUT: (stage, OUTPUT, stream), OUTPUT: (collector.stage, INPUT, results or 0)}
         flow = settings.last if results is None else settings.writing
         # In the pool's own context: we may be within the step of any stage.
         pipeline = self._context.run(stage.pipeline.add, stage, flow, ends=ends)

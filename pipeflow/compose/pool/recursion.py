@@ -28,7 +28,7 @@ from ...core.link import EMPTY, Link
 from ...core.receipts import MIXED, Claim, Marker, unmarked
 from ...core.shares import Hold
 from ...core.stage import Stage
-from ...declare import builtin
+from ...declare import builtin, declaration_of
 from ...errors import Unfinished
 from ...graph.steps import Map, is_pending
 from ..keys import check_key
@@ -309,4 +309,4 @@ async def without_tickets(io: IO[Any, Any]) -> None:
         await io.output(result, holds=None if ticket is None else Hold(None, root))
 
 
-CHILDREN: Final = vars(children_of)["declaration"]
+CHILDREN: Final = declaration_of(children_of)

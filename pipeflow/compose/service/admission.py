@@ -20,9 +20,9 @@ from typing import Final
 from weakref import WeakSet
 
 from ...backend.loop import Alarm
+from ...core.engine import Engine
 from ...core.link import EMPTY, UNCONNECTED, Link
 from ...core.receipts import Claim
-from ...core.run import Run
 from ...core.stage import Stage
 from ...core.waiting import Bell, Waiter
 from ...errors import StageError, Stalled, Unfinished
@@ -46,7 +46,7 @@ _TOO_SLOW: Final = "the call was started, and was not answered in time"
 class Admission(Waiter):
     """As the writer of the flow's input, it is woken when a call has been consumed."""
 
-    def __init__(self, run: Run, graph: Graph) -> None:
+    def __init__(self, run: Engine, graph: Graph) -> None:
         super().__init__(run.dispatcher)
         self.waiting: OrderedDict[ServiceCall, None] = OrderedDict()
         self.unfinished = 0  # those that wait, and those within the flow

@@ -6,7 +6,7 @@ from math import inf
 from typing import Any, Final, Protocol
 
 from ...backend.loop import Timer
-from ...core.run import Run
+from ...core.engine import Engine
 from ...errors import Error, StageError
 from ..calls.failures import CallReceipt
 from ..pool.bypass import Bypass, new_bypass
@@ -33,7 +33,7 @@ class CallerLeft(StageError):
 class Owner(Protocol):
     """A service's line, as its calls see it."""
 
-    run: Run
+    run: Engine
 
     def note_settled(self, call: "ServiceCall") -> None: ...
     def withdraw(self, call: "ServiceCall") -> bool: ...

@@ -9,8 +9,8 @@ from math import inf
 from typing import Final
 
 from ...backend.loop import Alarm
+from ...core.engine import Engine
 from ...core.link import EMPTY
-from ...core.run import Run
 from ...core.stage import Stage
 from ...core.stalls.analysis import holders_of
 from ...core.states import State
@@ -25,7 +25,7 @@ log = Logger("pipeflow.service")
 DOUBT_SECONDS: Final = 2.0
 
 
-async def wait_from_within(run: Run, line: Admission, call: ServiceCall) -> None:
+async def wait_from_within(run: Engine, line: Admission, call: ServiceCall) -> None:
     """Wait until `call` is woken, in a task that has the context of one of the flow's stages."""
     loop, current = run.dispatcher.loop, run.dispatcher.current
     for stage in run.root.all_stages() if current is None else [current]:
@@ -57,7 +57,7 @@ async def _wait_as(stage: Stage, line: Admission, call: ServiceCall) -> None:
     def answerers() -> Iterator[Stage]:
         if call.deadline < inf:
             return
-        if holders := list(_holders(stage.pipeline.run, call)):
+        if holders := list(_holders(stage.pipeline.engine, call)):
             yield from holders
         elif line.blocked_by is not None:
             yield line.blocked_by
@@ -70,7 +70,7 @@ async def _wait_as(stage: Stage, line: Admission, call: ServiceCall) -> None:
     await stage.check()
 
 
-def _holders(run: Run, call: ServiceCall) -> Iterator[Stage]:
+def _holders(run: Engine, call: ServiceCall) -> Iterator[Stage]:
     """The stages that must act before the call can go further."""
     for stage in holders_of(run, [call]):
         # A buffer wakes for more input too, but only the stages after it can move the call on.

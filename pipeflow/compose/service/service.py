@@ -14,10 +14,11 @@ from threading import get_ident
 from typing import Any, Final, Generic, TypeVar
 
 from ...arguments import check_count
+from ...core.engine import Engine, Mode
 from ...core.io import IO
 from ...core.link import EMPTY
 from ...core.receipts import Claim
-from ...core.run import Mode, Run
+from ...core.run import Run
 from ...core.stage import Stage
 from ...core.states import Count, State
 from ...core.waiting import Bell, Waiter
@@ -60,9 +61,9 @@ class Service(Generic[In, Out]):
             protected |= _results()
         self._flow = _FROM_CALLS | supervised(protected, self._note_failure)
 
-    def _attach(self, run: Run) -> None:
+    def _attach(self, run: Engine) -> None:
         if not hasattr(self, "run"):
-            self.run, self._sleep = run, run.dispatcher.loop.sleep
+            self.run, self._engine, self._sleep = run.handle, run, run.dispatcher.loop.sleep
             self._line = Admission(run, self._graph)
             [calls] = run.root.stages
             calls.on_cancel = lambda: self._close("it was cancelled")
@@ -133,7 +134,7 @@ class Service(Generic[In, Out]):
 
     def _start(self, record: In, timeout: float | None, kind: type[Kind]) -> Kind:
         line = self._line
-        if self._closed or self.run.stopping:
+        if self._closed or self._engine.stopping:
             reason = self._closed or "it is ending"
             raise ServiceClosed(f"the service takes no more calls: {reason}")
         if line.unfinished >= self._max_calls:
@@ -149,7 +150,7 @@ class Service(Generic[In, Out]):
         call = kind(line, record, context or self._base.copy())
         call.sleep = self._sleep
         if context and self._within.get():
-            call.sleep = partial(wait_from_within, self.run, line)
+            call.sleep = partial(wait_from_within, self._engine, line)
             call.bypass_pools()
         if kind is StreamCall:
             call.bypass_pools()
@@ -163,12 +164,12 @@ class Service(Generic[In, Out]):
             pass  # such as a call's second failure, on another branch
         elif error not in self._line.told and not isinstance(error, CallerLeft):
             log.error("a stage failed, and no caller was waiting for it", exc_info=error)
-            if self.run.stopping:
+            if self._engine.stopping:
                 self._last_error = self._last_error or error
 
     async def _feed(self, io: IO[Any, Any]) -> None:
-        self._attach(io.subpipeline.run)
-        self.run.itemized.update(self._stages)
+        self._attach(io._stage.pipeline.engine)
+        self._engine.itemized.update(self._stages)
         self._within.set(True)
         line, flow = self._line, io.addpipe(self._flow)
         line.write_to(io._stage.outputs[0])
@@ -214,7 +215,7 @@ async def serve(
     calls = Flow[Any, Any](_calls(service).pipelines, flow.stages)
     try:
         async with calls.start(grace=grace, plain=plain, on_timeout="log") as run:
-            service._attach(run)
+            service._attach(run._engine)
             (calls | pipe(flow)).graph.check()
             yield service
     finally:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from contextvars import Context
 from typing import Any, Final, Generic
 
+from ...core.engine import Engine
 from ...core.link import EMPTY
-from ...core.run import Run
 from ...core.stage import Stage
 from ...core.subpipeline import Subpipeline
 from ...errors import Unfinished
@@ -88,7 +88,7 @@ class StreamCall(ServiceCall, Generic[Out]):
 Progress = dict[Stage, tuple[int, int]]
 
 
-def _cancel_work(run: Run, call: ServiceCall, before: Progress) -> None:
+def _cancel_work(run: Engine, call: ServiceCall, before: Progress) -> None:
     """Restart each stage that works for `call` alone. Look again, while any of it is left.
 
     A function of one record has nothing to lose. A `@pf.stage` may, so it is restarted only if it

@@ -51,7 +51,7 @@ class StallWatch:
         self._has_warned = False
 
     def go_on_in(self, seconds: float | None = None) -> None:
-        loop = self._root.run.dispatcher.loop
+        loop = self._root.engine.dispatcher.loop
         self.timer = loop.at(loop.time() + (seconds or INTERVAL), self._go_on)
 
     def _go_on(self) -> None:
@@ -84,7 +84,7 @@ class StallWatch:
 
     def judge(self, suspects: Iterable[Stage]) -> None:
         """Report the stalls among `suspects` that are certain."""
-        doubt = has_users_frames if self._root.run.mode.patient else has_deadline
+        doubt = has_users_frames if self._root.engine.mode.patient else has_deadline
         self._report(certain_among(suspects, doubt))
 
     def _report(self, stalled: list[Stage]) -> None:

@@ -12,7 +12,7 @@ from typing import Any, Final
 from ...compose.delivery.metrics import source_readings
 from ...compose.enclosing import calls_in
 from ...compose.service.service import Service
-from ...core.run import Run
+from ...core.engine import Engine
 from ...net import Certificate
 from .records import RecordCounts
 
@@ -62,7 +62,7 @@ class Instruments:
 
     def __init__(self, server: object, certificate: Certificate | None = None) -> None:
         self._certificate = certificate
-        self._run: Run | None = getattr(server, "run", None)
+        self._run: Engine | None = server.run._engine if hasattr(server, "run") else None
         self._records = RecordCounts(self._run)
         self._listener = getattr(server, "listener", None)
         self._waiting = getattr(server, "waiting", getattr(self._listener, "waiting", None))

@@ -8,7 +8,7 @@ from typing import Any, Final
 from anyio.lowlevel import checkpoint
 
 from ...compose.enclosing import calls_in
-from ...core.run import LIVE, WATCHERS, Run
+from ...core.engine import LIVE, WATCHERS, Engine
 from ...flow import Flow
 from ...graph.declaration import Call
 
@@ -23,10 +23,10 @@ _Totals = dict[Any, tuple[int, int]]
 class RecordCounts:
     """From when it is made until `close`. A flow may start and end in any thread."""
 
-    def __init__(self, own: Run | None) -> None:
+    def __init__(self, own: Engine | None) -> None:
         self._own = own
         self._mutex = threading.Lock()
-        self._running: dict[Run, None] = {}
+        self._running: dict[Engine, None] = {}
         self._of_ended: Counter[tuple[str, ...]] = Counter()
         self._app_labels: set[str] = set()
         WATCHERS.append(self)
@@ -36,16 +36,16 @@ class RecordCounts:
     def close(self) -> None:
         WATCHERS.remove(self)
 
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[Engine]:
         with self._mutex:
             return list(self._running)
 
-    def on_launched(self, run: Run) -> None:
+    def on_launched(self, run: Engine) -> None:
         run.itemized.update(call for call in calls_in(run._nodes) if not _wraps(call))
         with self._mutex:
             self._running[run] = None
 
-    def on_closed(self, run: Run) -> None:
+    def on_closed(self, run: Engine) -> None:
         with self._mutex:
             if run in self._running:
                 del self._running[run]
@@ -62,7 +62,7 @@ class RecordCounts:
             counts.update(self._series(run, totals))
         return counts
 
-    def _series(self, run: Run, totals: _Totals) -> Counter[tuple[str, ...]]:
+    def _series(self, run: Engine, totals: _Totals) -> Counter[tuple[str, ...]]:
         counts: Counter[tuple[str, ...]] = Counter()
         for key, (taken, written) in totals.items():
             name = key if isinstance(key, str) else key.name
@@ -88,7 +88,7 @@ def _wraps(call: Call) -> bool:
     return call.inner is not None or any(isinstance(each, Flow) for each in operands)
 
 
-async def _totals_of(run: Run) -> _Totals:
+async def _totals_of(run: Engine) -> _Totals:
     """`run.counts()`, without holding up the event loop while thousands of stages are visited.
 
     A stage that ends meanwhile keeps its counts, and is not in this copy of the ended ones'.

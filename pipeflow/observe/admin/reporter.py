@@ -34,7 +34,7 @@ class Reporter:
     async def reporting(self, server: Any) -> AsyncIterator[None]:
         """Answer for `server` until the block ends, and then send its last readings."""
         with closing(Instruments(server, self._certificate)) as instruments:
-            self._run = getattr(server, "run", None)
+            self._run = server.run._engine if hasattr(server, "run") else None
             self._tell(spools=find_spools(self._run) if self._run else {})
             try:
                 async with anyio.create_task_group() as group:

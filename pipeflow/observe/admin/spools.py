@@ -11,7 +11,7 @@ from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 
 from ...compose.enclosing import calls_in
-from ...core.run import Run
+from ...core.engine import Engine
 from ...log import Logger
 from .instruments import Readings
 
@@ -23,7 +23,7 @@ def _openers() -> dict[str, EntryPoint]:
     return {entry.name: entry for entry in entry_points(group="pipeflow.spools")}
 
 
-def find_spools(run: Run) -> dict[str, str]:
+def find_spools(run: Engine) -> dict[str, str]:
     """The path of each spool, with the name of a stage that uses it."""
     return {
         os.path.abspath(call.args[0] if call.args else call.kwargs["path"]): call.declaration.name
@@ -32,7 +32,7 @@ def find_spools(run: Run) -> dict[str, str]:
     }
 
 
-def read_routes(run: Run) -> Readings:
+def read_routes(run: Engine) -> Readings:
     readings: Readings = defaultdict(float)
     for call in calls_in(run._nodes):
         if call.declaration.name in _openers() and (tally := call.kwargs.get("tally")):

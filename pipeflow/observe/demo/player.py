@@ -111,9 +111,9 @@ class _Player:
 
     def screen(self, width: int, height: int) -> Group:
         frame = self._frames[self._at]
-        place = f"step {self._at} of {len(self._frames) - 1}{', playing' * self.playing}"
+        place = f"step {self._at} of {len(self._frames) - 1}{', playing' if self.playing else ''}"
         story = Text(frame.caption, "bold").append(
-            f"\n{frame.report}" * bool(frame.report), "not bold"
+            f"\n{frame.report}" if frame.report else "", "not bold"
         )
         told = story.wrap(Console(width=width), width)
         room = max(height - 4 - max(len(told), 2), 3)
@@ -152,10 +152,12 @@ class _Player:
 def _describe(look: Look) -> Text:
     if look.kind == "unstarted":
         return Text()
-    awaited = f" {'→' if look.kind == 'writing' else '←'} {look.waits_for}" * bool(look.waits_for)
+    awaited = (
+        f" {'→' if look.kind == 'writing' else '←'} {look.waits_for}" if look.waits_for else ""
+    )
     line = Text.assemble((f" {look.taken:>3}/{look.written:<3}", "dim"))
     line.append(f" {look.doing}", _STYLES[look.kind])
     record = Text(look.record, "bold black on yellow")
     if look.kind == "writing":
         return Text.assemble(line, " ", record, (awaited, "dim"))
-    return Text.assemble(line, (awaited, "dim"), ", offers " * bool(look.record), record)
+    return Text.assemble(line, (awaited, "dim"), ", offers " if look.record else "", record)

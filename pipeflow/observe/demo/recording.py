@@ -125,14 +125,14 @@ class _Recorder(Watcher):
                 _DEEDS[event].format(
                     record="it" if record is self._last_told else brief(record),
                     stream=stream,
-                    to=f" to output {stream}" * _has_several(stage, stage.node.outputs),
-                    on=f" on input {stream}" * _has_several(stage, stage.node.inputs),
+                    to=f" to output {stream}" if _has_several(stage, stage.node.outputs) else "",
+                    on=f" on input {stream}" if _has_several(stage, stage.node.inputs) else "",
                 )
             )
             self._last_told = record
 
     def after_step(self, stage: Stage, signal: object) -> None:
-        run = stage.pipeline.run
+        run = stage.pipeline.engine
         deeds, self._deeds, self._last_told = self._deeds, [], EMPTY
         (self._away.discard if signal is PARKED or stage.finished else self._away.add)(stage)
         if run.root.cancelled:

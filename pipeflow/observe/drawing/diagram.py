@@ -169,8 +169,8 @@ def _add_pool(
     diagram: Diagram, plan: PoolSettings, outer: Group | None, *, collects: bool
 ) -> tuple[Box, Box]:
     """The first process in full and one box for all the others."""
-    size = f"{plan.processes:,}" + f" to {plan.limit:,}" * (plan.limit > plan.processes)
-    pool = Group(f"pool of {size} process{'es' * (plan.limit > 1)}", outer)
+    size = f"{plan.processes:,}" + (f" to {plan.limit:,}" if plan.limit > plan.processes else "")
+    pool = Group(f"pool of {size} process{'es' if plan.limit > 1 else ''}", outer)
     is_loop = isinstance(plan.make_dealer, Recursion)
     first = deal = diagram.add("elastic" if is_loop else "deal", pool)
     if is_loop:

@@ -34,7 +34,7 @@ def _as_mermaid(diagram: Diagram) -> str:
         )
     )
     for arrow in diagram.arrows:
-        line = ("-.->" if arrow.runs else "-->") + f"|{arrow.caption}|" * bool(arrow.caption)
+        line = ("-.->" if arrow.runs else "-->") + (f"|{arrow.caption}|" if arrow.caption else "")
         lines.append(f"{names[arrow.source.box]} {line} {names[arrow.target.box]}")
     return "\n".join(["flowchart TD", *(f"  {line}" for line in lines)])
 
@@ -52,8 +52,8 @@ def _as_dot(diagram: Diagram) -> str:
         closing="}",
     )
     for arrow in diagram.arrows:
-        style = ', style="dashed"' * arrow.runs
-        details = f' [label="{arrow.caption}"{style}]' * bool(arrow.caption)
+        style = ', style="dashed"' if arrow.runs else ""
+        details = f' [label="{arrow.caption}"{style}]' if arrow.caption else ""
         lines.append(f"{names[arrow.source.box]} -> {names[arrow.target.box]}{details}")
     return "\n".join(["digraph flow {", *(f"  {line}" for line in lines), "}"])
 

@@ -148,7 +148,7 @@ class _Layout:
             )
             if (stream or len(siblings) > 1) and not arrow.runs
         )
-        dashes = ' stroke-dasharray="4 4"' * arrow.runs
+        dashes = ' stroke-dasharray="4 4"' if arrow.runs else ""
         return (
             f'<g class="arrow" data-arrow="{number}">'
             f'<path d="M{x1} {y1} {path}" fill="none" stroke="#57606a" stroke-width="1.4"{dashes}/>'

@@ -13,7 +13,7 @@ from ...log import Logger
 from .._words import brief
 from .cure import MAX_STAGES, cure, cure_lines
 from .cycles import Wait, describe, find_cycle
-from .roles import cast_of
+from .roles import scenario_of
 
 log = Logger("pipeflow")
 
@@ -24,9 +24,11 @@ def advise(states: Sequence[StageState]) -> str:
         if not cycle:
             return ""
         nodes = _connected(cycle[0].node)
-        cast = cast_of(nodes, pairing=_pairing(states)) if len(nodes) <= MAX_STAGES else None
+        scenario = (
+            scenario_of(nodes, pairing=_pairing(states)) if len(nodes) <= MAX_STAGES else None
+        )
         waits = [f"  {line}" for line in describe(cycle)]
-        return "\n".join(["The cycle:", *waits, *cure_lines(cure(cycle, cast))])
+        return "\n".join(["The cycle:", *waits, *cure_lines(cure(cycle, scenario))])
     except Exception:  # this runs in the dispatcher, and the stall must be raised regardless
         log.exception("no cure could be worked out for a stall")
         return ""

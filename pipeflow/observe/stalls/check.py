@@ -13,8 +13,8 @@ from .._words import listed, title
 from .cure import MAX_STAGES, TRIALS, cure, cure_lines, rehearsals
 from .cycles import describe
 from .inlining import is_written_out, written_out
-from .model import Cast, Play
-from .roles import cast_of, is_guess, needs_input, pattern_of, traffic_of
+from .model import Rehearsal, Scenario
+from .roles import is_guess, needs_input, pattern_of, scenario_of, traffic_of
 
 Severity = Literal["error", "warning", "note"]
 Kind = Literal["specification", "unconnected", "stall", "order"]
@@ -83,9 +83,9 @@ def _findings(flow: Flow[Any, Any] | str, *, rehearse: bool) -> Iterator[Finding
         reason = f"was not checked for stalls or order: the flow has over {MAX_STAGES} stages"
         yield _about(joins[0], "note", "stall", reason)
     elif joins:
-        cast = cast_of(nodes)
-        stalls = list(_stalls(cast))
-        yield from stalls or _races(cast, joins)
+        scenario = scenario_of(nodes)
+        stalls = list(_stalls(scenario))
+        yield from stalls or _races(scenario, joins)
         yield from _assumptions(joins)
 
 
@@ -124,19 +124,19 @@ def _unconnected(node: Node, graph: Graph) -> Iterator[Finding]:
         )
 
 
-def _stalls(cast: Cast) -> Iterator[Finding]:
-    cycles = [play.stall() for play in rehearsals(cast, {})]
+def _stalls(scenario: Scenario) -> Iterator[Finding]:
+    cycles = [rehearsal.stall() for rehearsal in rehearsals(scenario, {})]
     known = [cycle for cycle in cycles if cycle and not any(is_guess(w.node) for w in cycle)]
     if known:
         cycle = known[0]
         verdict = "is likely to stall" if len(known) == TRIALS else "can stall, on some data"
-        details = [*describe(cycle), *cure_lines(cure(cycle, cast))]
+        details = [*describe(cycle), *cure_lines(cure(cycle, scenario))]
         yield _about(cycle[0].node, "warning", "stall", verdict, *details)
 
 
-def _races(cast: Cast, joins: list[Node]) -> Iterator[Finding]:
+def _races(scenario: Scenario, joins: list[Node]) -> Iterator[Finding]:
     suspects = [node for node in joins if _may_race(node) and _order_shows(node)]
-    for join in _varying(cast, suspects):
+    for join in _varying(scenario, suspects):
         message = "takes its records in an order that depends on the dispatcher"
         yield _about(join, "warning", "order", message, *_why_unordered(join))
 
@@ -146,14 +146,14 @@ def _may_race(join: Node) -> bool:
     return traffic is not None and traffic.pattern in _RACES and not traffic.unordered
 
 
-def _varying(cast: Cast, joins: list[Node]) -> list[Node]:
+def _varying(scenario: Scenario, joins: list[Node]) -> list[Node]:
     """Those that, on the same data, choose differently under different dispatch orders."""
     steady = dict.fromkeys(joins)
     first_choices: dict[tuple[int, Node], list[int]] = {}
     for data, dispatch in product(range(3), range(_DISPATCH_ORDERS)):
-        if steady and not (play := Play(cast, {}, data, dispatch)).endless:
+        if steady and not (rehearsal := Rehearsal(scenario, {}, data, dispatch)).endless:
             for join in list(steady):
-                choices = play.actors[join].choices
+                choices = rehearsal.actors[join].choices
                 if first_choices.setdefault((data, join), choices) != choices:
                     del steady[join]
     return [join for join in joins if join not in steady]
@@ -207,7 +207,7 @@ def _why_unordered(join: Node) -> Iterator[str]:
     else:
         yield "Its inputs get records independently of one another."
     if pattern_of(join) == "any":
-        undelayed = "keep delay off its branches, or " * bool(share_a_source and delaying)
+        undelayed = "keep delay off its branches, or " if share_a_source and delaying else ""
         yield f"If order matters, {undelayed}join with `fanin`, `gather` or `merge`."
 
 

@@ -9,7 +9,7 @@ from ...graph.graph import Node, Port
 from ...graph.traffic import Traffic
 from .._words import listed, title
 from .cycles import Wait
-from .model import Cast, Play
+from .model import Rehearsal, Scenario
 from .roles import buffer, copy, elastic, is_guess, pattern_of, traffic_of
 
 MAX_STAGES: Final = 300  # a larger graph is not rehearsed
@@ -26,25 +26,29 @@ _REASONS: Final = {
 Slack = dict[Port, str]
 
 
-def rehearsals(cast: Cast, slack: Mapping[Port, str]) -> Iterator[Play]:
+def rehearsals(scenario: Scenario, slack: Mapping[Port, str]) -> Iterator[Rehearsal]:
     roles = {port: _ROLES[stage] for port, stage in slack.items()}
-    return (Play(cast, roles, data=trial, dispatch=trial) for trial in range(TRIALS))
+    return (Rehearsal(scenario, roles, data=trial, dispatch=trial) for trial in range(TRIALS))
 
 
-def cure(cycle: Sequence[Wait], cast: Cast | None) -> list[str]:
-    """What to do about this stall: a line, and then why. Without `cast`, nothing is rehearsed."""
+def cure(cycle: Sequence[Wait], scenario: Scenario | None) -> list[str]:
+    """What to do about this stall: a line, and then why. A `scenario` lets it rehearse."""
     place = _place(cycle)
     if place is None or any(wait.state is State.LOCK for wait in cycle):
         return _beyond_buffering(cycle)
-    names = list(cast.roles) if cast else [wait.node for wait in cycle]
+    names = list(scenario.roles) if scenario else [wait.node for wait in cycle]
     for wait in cycle:
         if traffic_of(wait.node.call) == Traffic("elastic") and wait.state is State.OUTPUT:
             return [
                 f"give {_name(wait.node, names)} a higher limit, or replace it with `buffer`.",
                 "It is full, and so takes no more.",
             ]
-    slack = _enough(cast) if cast else None
-    if cast is not None and slack and any(play.endless for play in rehearsals(cast, slack)):
+    slack = _enough(scenario) if scenario else None
+    if (
+        scenario is not None
+        and slack
+        and any(rehearsal.endless for rehearsal in rehearsals(scenario, slack))
+    ):
         if not any(_is_opaque(wait.node) for wait in cycle):
             return [
                 f"break the loop at output {place.stream} of {_name(place.node, names)}.",
@@ -52,8 +56,8 @@ def cure(cycle: Sequence[Wait], cast: Cast | None) -> list[str]:
             ]
         slack = None
     unknown = listed(list({f'"{title(w.node)}"': None for w in cycle if _is_opaque(w.node)}))
-    if cast and slack and place in slack:
-        slack = _least(cast, slack)
+    if scenario and slack and place in slack:
+        slack = _least(scenario, slack)
         reasons = [_REASONS[stage] for stage in dict.fromkeys(slack.values())]
         if unknown and set(slack.values()) == {"copy"}:
             reasons = [f"That is enough unless records are dropped or kept by {unknown}."]
@@ -72,9 +76,9 @@ def _place(cycle: Sequence[Wait]) -> Port | None:
     return None
 
 
-def _enough(cast: Cast) -> Slack | None:
+def _enough(scenario: Scenario) -> Slack | None:
     slack: Slack = {}
-    while cycle := next(filter(None, map(Play.stall, rehearsals(cast, slack))), None):
+    while cycle := next(filter(None, map(Rehearsal.stall, rehearsals(scenario, slack))), None):
         place = _place(cycle)
         if place is None:  # that is another fault, which shows once this one is cured
             return slack
@@ -84,16 +88,20 @@ def _enough(cast: Cast) -> Slack | None:
     return slack
 
 
-def _least(cast: Cast, slack: Slack) -> Slack:
+def _least(scenario: Scenario, slack: Slack) -> Slack:
     def finishes(trial: Slack) -> bool:
-        return not any(play.endless or play.stall() for play in rehearsals(cast, trial))
+        return not any(
+            rehearsal.endless or rehearsal.stall() for rehearsal in rehearsals(scenario, trial)
+        )
 
     for port in list(slack):
         if finishes(fewer := {other: slack[other] for other in slack if other != port}):
             slack = fewer
         elif finishes(slack | {port: "copy"}):
             slack[port] = "copy"
-        elif not any(play.added[port].passed_early for play in rehearsals(cast, slack)):
+        elif not any(
+            rehearsal.added[port].passed_early for rehearsal in rehearsals(scenario, slack)
+        ):
             slack[port] = "buffer" if finishes(slack | {port: "buffer"}) else "elastic"
     return slack
 

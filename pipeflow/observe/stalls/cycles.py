@@ -70,7 +70,7 @@ def _closed(waits: Mapping[Who, Mapping[Who, Wait]], path: list[Who]) -> list[tu
 def describe(cycle: Sequence[Wait]) -> list[str]:
     lines = []
     for wait, following in zip(cycle, [*cycle[1:], cycle[0]], strict=True):
-        other = f'"{title(following.node)}"' + " itself" * (len(cycle) == 1)
+        other = f'"{title(following.node)}"' + (" itself" if len(cycle) == 1 else "")
         if wait.state is State.OUTPUT:
             record = f" {wait.record}" if wait.record else ""
             why = f"waits to write{record} to output {wait.stream}, which leads to {other}"

@@ -40,7 +40,7 @@ class _Link:
 
 
 class Actor:
-    def __init__(self, play: "Play", node: Node, role: Role, data: Random) -> None:
+    def __init__(self, rehearsal: "Rehearsal", node: Node, role: Role, data: Random) -> None:
         self.node = node
         self.data = data
         self.traffic = _STRAIGHT
@@ -52,7 +52,7 @@ class Actor:
         self.passed_early = False  # a record of its own was taken before its input had ended
         self.finished = self.queued = False
         self.script = role(self)
-        self.play = play
+        self.rehearsal = rehearsal
 
     def offered(self, stream: int) -> Token | None:
         return self.inputs[stream].token if stream in self.inputs else None
@@ -84,22 +84,22 @@ class Actor:
             link = self.inputs[stream]
             link.token = None
             link.producer.passed_early |= not link.producer.has_ended(0)
-            self.play.wake(link.producer)
+            self.rehearsal.wake(link.producer)
 
     def any_input(self) -> Act[int | None]:
         while live := [stream for stream in self.inputs if not self.has_ended(stream)]:
             if ready := [stream for stream in live if self.offered(stream) is not None]:
-                self.choices.append(self.play.whim.choice(ready))
+                self.choices.append(self.rehearsal.whim.choice(ready))
                 return self.choices[-1]
             yield from self.wait(reading=live)
         return None
 
     def offer(self, token: Token, stream: int = 0) -> None:
         self.outputs[stream].token = token
-        self.play.wake(self.outputs[stream].consumer)
+        self.rehearsal.wake(self.outputs[stream].consumer)
 
     def write(self, token: Token, stream: int = 0) -> Act[None]:
-        self.play.wake(self)  # another stage that can run may go first
+        self.rehearsal.wake(self)  # another stage that can run may go first
         yield
         if self.connected(stream):
             self.offer(token, stream)
@@ -114,7 +114,7 @@ class Actor:
     def sever_output(self, stream: int) -> None:
         if stream in self.outputs:
             self.outputs[stream].ended = True
-            self.play.wake(self.outputs[stream].consumer)
+            self.rehearsal.wake(self.outputs[stream].consumer)
 
     def finish(self) -> None:
         self.finished = True
@@ -122,11 +122,11 @@ class Actor:
             self.sever_output(stream)
         for link in self.inputs.values():
             link.severed, link.token = True, None
-            self.play.wake(link.producer)
+            self.rehearsal.wake(link.producer)
 
 
 @dataclass(frozen=True)
-class Cast:
+class Scenario:
     """The stages to rehearse, and the roles of what lies beyond them."""
 
     roles: Mapping[Node, Role]
@@ -135,15 +135,17 @@ class Cast:
     sink: Role
 
 
-class Play:
+class Rehearsal:
     """One rehearsal, played to its end. `slack` adds a role after some outputs."""
 
-    def __init__(self, cast: Cast, slack: Mapping[Port, Role], data: int, dispatch: int) -> None:
+    def __init__(
+        self, scenario: Scenario, slack: Mapping[Port, Role], data: int, dispatch: int
+    ) -> None:
         self.whim = Random(dispatch)
         self._data = data
         self._ready: list[tuple[float, int, Actor]] = []
         self._priority: dict[Actor, tuple[float, int]] = {}
-        self.actors = {node: self._add(node, role) for node, role in cast.roles.items()}
+        self.actors = {node: self._add(node, role) for node, role in scenario.roles.items()}
         self.added: dict[Port, Actor] = {}
         for node, actor in self.actors.items():
             for stream, end in enumerate(node.outputs):
@@ -154,9 +156,9 @@ class Play:
                 if isinstance(end, Port):
                     _join(producer, output, self.actors[end.node], end.stream)
                 elif end is not None:
-                    _join(producer, output, self._add(node, cast.sink), 0)
-                if Port(node, stream) in cast.fed:
-                    _join(self._add(node, cast.source), 0, actor, stream)
+                    _join(producer, output, self._add(node, scenario.sink), 0)
+                if Port(node, stream) in scenario.fed:
+                    _join(self._add(node, scenario.source), 0, actor, stream)
         self.endless = not self._perform()
 
     def _add(self, node: Node, role: Role) -> Actor:

@@ -17,7 +17,7 @@ from ...graph.declaration import Call, Delay
 from ...graph.graph import Connector, Node, Port
 from ...graph.steps import Expand, ExpandInParts, Select, Source, Step
 from ...graph.traffic import Pattern, Traffic
-from .model import Act, Actor, Cast, Role, Token
+from .model import Act, Actor, Role, Scenario, Token
 
 RECORDS: Final = 10
 
@@ -25,7 +25,7 @@ RECORDS: Final = 10
 Route = Callable[[Actor], Iterable[int]]
 
 
-def cast_of(nodes: Iterable[Node], pairing: Container[Node] = ()) -> Cast:
+def scenario_of(nodes: Iterable[Node], pairing: Container[Node] = ()) -> Scenario:
     """`pairing` are stages that were seen to want a record on each input at once."""
     roles = {
         node: _together if node in pairing and is_guess(node) else _role(node) for node in nodes
@@ -36,7 +36,7 @@ def cast_of(nodes: Iterable[Node], pairing: Container[Node] = ()) -> Cast:
         for stream, end in enumerate(node.inputs)
         if isinstance(end, Connector)
     }
-    return Cast(roles, frozenset(fed), _source, _sink)
+    return Scenario(roles, frozenset(fed), _source, _sink)
 
 
 def traffic_of(call: Call) -> Traffic | None:

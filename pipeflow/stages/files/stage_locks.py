@@ -8,7 +8,7 @@ from typing import Any
 
 import anyio
 
-from ...extend import IO, Bell, State, spawn
+from ...extend import IO, Bell, State, awaiting_task, shared, spawn
 from ...locks import Lock, awaited_by
 
 # The locks that a stage runs within. They lend it their locks, and are not its rivals.
@@ -21,10 +21,10 @@ async def holding(io: IO[Any, Any], files: Lock) -> AsyncIterator[None]:
 
     What the stage starts within the block may lock them too.
     """
-    own, run = _StageLock(io, files), io.subpipeline.run
+    own = _StageLock(io, files)
     async with AsyncExitStack() as stack:
         # The task that awaits the run can release no lock before this stage has ended.
-        with awaited_by(run.starter if run.root.ended.waiters else None):
+        with awaited_by(awaiting_task(io)):
             await own.take(stack)
         stack.callback(_enclosing.reset, _enclosing.set(own.enclosing))
         with files.lend():
@@ -41,7 +41,7 @@ class _StageLock:
         self._names = set(map(os.path.realpath, files.paths))
         self._holding = False
         # Those of this run that hold or want a lock just now.
-        self._all: set[_StageLock] = io.subpipeline.run.shared.setdefault(_StageLock, set())
+        self._all: set[_StageLock] = shared(io, _StageLock, set)
 
     async def take(self, stack: AsyncExitStack) -> None:
         self._all.add(self)

@@ -10,7 +10,7 @@ from ...compose.calls.batches import BatchCalls
 from ...compose.calls.calling import Caller
 from ...compose.calls.items import listed_if_ordered
 from ...compose.calls.settings import CallSettings, Options
-from ...extend import IO, Flush, Gathered, Regroup, Work, builtin, check_count, named
+from ...extend import IO, Flush, Gathered, Regroup, Work, builtin, check_count, check_seconds, named
 from ...flow import Flow
 from ...flow_types import AnyBatches, Batches
 from .functions import name_of
@@ -120,8 +120,8 @@ def map_batch(
 
 def _check(size: int, within: float | None) -> None:
     check_count("the size of a batch", size)
-    if within is not None and not 0 <= within < inf:
-        raise ValueError(f"within is a number of seconds, or None, not {within!r}")
+    if within is not None:
+        check_seconds("within", within)
 
 
 @builtin(

@@ -9,7 +9,7 @@ from typing import Any, Final, cast
 from typing_extensions import TypeVar
 
 from ...errors import EndOfFile
-from ...extend import IO, Delay, Flush, Hold, builtin, check_count, named, sift
+from ...extend import IO, Delay, Flush, Hold, builtin, check_count, check_seconds, named, sift
 from ...flow import Flow
 from ...flow_types import Selection
 from .keys import Key, keyed
@@ -40,8 +40,7 @@ def debounce(
     replaced counts as filtered out. When more than `max_keys` records wait, the oldest is written
     early; at end of file they all are.
     """
-    if not 0 <= seconds < inf:
-        raise ValueError(f"debounce needs a number of seconds, not {seconds!r}")
+    check_seconds("the time of debounce", seconds)
     check_count("max_keys", max_keys)
     stage = named(_debounce(seconds, key is not None, max_keys), f"debounce({seconds:g})")
     return cast(Selection[T], stage if key is None else keyed(key) | stage)

@@ -8,6 +8,7 @@ from ...compose.enclosing import calls_in
 from ...compose.pool.building import POOL_TRAFFIC
 from ...compose.pool.building import pool as pool_of
 from ...compose.supervision import Guard, OnError
+from ...declare import declaration_of
 from ...extend import IO, Delay, Place, Placed, Scanner, Work, as_flow, builtin
 from ...flow import Flow, call_of, pipe
 from ...graph.declaration import Call
@@ -65,7 +66,7 @@ def pool(
     """
     pooled = connector() | pool_of(flow, processes, ordered)
 
-    replacing = [stage.declaration for stage in (write_file, write_bytes)]  # type: ignore[union-attr]
+    replacing = [declaration_of(write_file), declaration_of(write_bytes)]
     for call in calls_in(pipe(flow).graph.nodes):
         if processes != "auto" and processes > 1 and call.declaration in replacing:
             raise ValueError(

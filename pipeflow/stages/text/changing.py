@@ -45,8 +45,8 @@ def editing(code: Code, part: Range, edit: Callable[[str], str]) -> Edit:
     if part == WHOLE:
         return code.function(edit(RECORD))
     if part.is_columns and part.first > 0 and part.last >= -1:
-        head = f"{RECORD}[:{code.constant(part.first - 1)}] + " * (part.first > 1)
-        tail = f" + {RECORD}[{code.constant(part.last)}:]" * (part.last > 0)
+        head = f"{RECORD}[:{code.constant(part.first - 1)}] + " if part.first > 1 else ""
+        tail = f" + {RECORD}[{code.constant(part.last)}:]" if part.last > 0 else ""
         return code.function(head + edit(part.expression(code)) + tail)
     span = code.variable()
     return code.function(

@@ -59,7 +59,7 @@ def grouping(
 
 def _begins(text: str, anycase: bool, *, negated: bool = False) -> Test[str]:
     code = Code()
-    return code.function("not " * negated + beginning(code, text, anycase))
+    return code.function(("not " if negated else "") + beginning(code, text, anycase))
 
 
 def _section(

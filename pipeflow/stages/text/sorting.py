@@ -275,7 +275,7 @@ def count(totals: Total | Sequence[Total] = "lines") -> Placed[Any, str]:
     starts, steps = zip(*(_TOTALS[name] for name in _TOTALS if name in wanted), strict=True)
     several = len(steps) > 1
     each = (
-        step.replace("TOTAL", "{total}" + f"[{number}]" * several)
+        step.replace("TOTAL", "{total}" + (f"[{number}]" if several else ""))
         for number, step in enumerate(steps)
     )
     start, add = starts if several else starts[0], inline(", ".join(each))

@@ -5,6 +5,7 @@ from functools import partial
 from inspect import signature
 from typing import Any, TypeVar
 
+from ...declare import declaration_of
 from ...errors import EndOfFile
 from ...extend import IO, Delay, Map, Place, Placed, Scanner, Select, Sink, Traffic, Work, builtin
 from ...flow import Flow, Label, call_of, flow_of
@@ -43,7 +44,7 @@ def _two_way(stage: Flow[Any, Any] | str, anycase: bool) -> Call:
         raise ValueError(f'"{call.declaration.name}" is not a stage with two outputs')
     if not anycase:
         return call
-    if call.declaration.name == "casei":
+    if call.declaration is declaration_of(casei):
         return call
     if "anycase" in signature(call.declaration.function).parameters:
         return replace(call, kwargs={**call.kwargs, "anycase": True})
@@ -118,7 +119,9 @@ def _seeing(call: Call, within: RangeLike | None, anycase: bool, reverse: bool) 
     part = as_range(within)
 
     def view(code: Code) -> str:
-        return part.expression(code) + ".upper()" * anycase + "[::-1]" * reverse
+        return (
+            part.expression(code) + (".upper()" if anycase else "") + ("[::-1]" if reverse else "")
+        )
 
     shown = Code()
     show = shown.function(view(shown))

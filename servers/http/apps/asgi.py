@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from anyio.lowlevel import checkpoint
 
-from pipeflow.extend import Logger, is_interruption
+from pipeflow.extend import Error, Logger, is_interruption
 
 from .._files import read_cached, whole_file
 from .._head import Head, checked_trailers, head_from_pairs
@@ -30,7 +30,7 @@ _SMALL_FILE = 64 * 1024  # goes out with its head, in one write
 _COMPRESSORS = ("starlette.middleware.gzip", "starlette_compress", "starlette_cramjam")
 
 
-class Disconnected(OSError):
+class Disconnected(OSError, Error):
     """The app went on sending to a client that has left."""
 
 

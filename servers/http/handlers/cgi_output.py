@@ -3,6 +3,8 @@
 import re
 from codecs import BOM_UTF8
 
+from pipeflow.extend import Error
+
 from .._head import CONTROL, TOKEN, head_from_text
 from .._messages import Response
 
@@ -17,7 +19,7 @@ _HOP_BY_HOP = frozenset(
 )
 
 
-class BadOutput(Exception):
+class BadOutput(Error):
     """The script printed something that is not a CGI response."""
 
 

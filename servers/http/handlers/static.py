@@ -113,7 +113,7 @@ class Files:
         def render() -> bytes:
             with os.scandir(directory.descriptor) as entries:
                 shown = [
-                    entry.name + "/" * entry.is_dir(follow_symlinks=False)
+                    entry.name + ("/" if entry.is_dir(follow_symlinks=False) else "")
                     for entry in entries
                     if self._tree.shows(entry.name) and not _is_covered(entry, hidden)
                 ]

@@ -4,6 +4,8 @@ import re
 import socket
 from functools import lru_cache
 
+from pipeflow.extend import Error
+
 from .._budget import Budget
 from .._head import Fields
 from .._settings import Settings
@@ -28,7 +30,7 @@ _HOST = re.compile(
 )
 
 
-class BadRequest(Exception):
+class BadRequest(Error):
     """The client's mistake, with the status that it earns. Nothing after it can be trusted."""
 
     def __init__(self, status: int, cause: str) -> None:

@@ -8,6 +8,8 @@ import base64
 from collections.abc import Generator, Sequence
 from typing import NamedTuple, TypeVar
 
+from pipeflow.extend import Error
+
 from .._errors import Outcome, Unreachable, printable, split_status
 from .._headers import headers_of, is_looping
 from .._message import Message
@@ -24,7 +26,7 @@ _LOGIN_DEMANDED = 530  # RFC 4954 §6 and RFC 3207 §4: it wants a login, or TLS
 _NO_SMTPUTF8 = Outcome("failed", "5.6.7", "the next hop does not accept SMTPUTF8 mail")
 
 
-class ProtocolError(Exception):
+class ProtocolError(Error):
     """The next hop said something that is not SMTP, or not now."""
 
 

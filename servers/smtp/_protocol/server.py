@@ -328,7 +328,7 @@ class ServerProtocol:
     def _begin(self, draft: Draft) -> None:
         protocol = "UTF8SMTP" if draft.utf8 else "ESMTP" if self._extended else "SMTP"
         if protocol != "SMTP":  # RFC 3848
-            protocol += "S" * self._secure + "A" * (self._user is not None)
+            protocol += ("S" if self._secure else "") + ("A" if self._user is not None else "")
         draft.begin(
             f"from {self._client} ({_address_literal(self._peer)})\r\n"
             f"\tby {self._policy.hostname} (pipeflow) with {protocol}"

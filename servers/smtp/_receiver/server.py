@@ -18,7 +18,7 @@ from typing import Any, Literal
 
 import pipeflow as pf
 from pipeflow import net
-from pipeflow.extend import as_flow, log_failure, server_pool, supervised
+from pipeflow.extend import as_flow, declaration_of, log_failure, server_pool, supervised
 from pipeflow.net import Server
 from pipeflow.stages import tcplisten
 
@@ -31,7 +31,7 @@ from .session import LoginHook, ReceiverSettings, RecipientHook, session
 
 PORT = 2525
 MAX_CONNECTIONS = 1000
-_SINKS = {vars(sink)["declaration"] for sink in (spool, maildir, mbox)}
+_SINKS = {declaration_of(sink) for sink in (spool, maildir, mbox)}
 
 MailFlow = pf.Flow[Message, Any] | str
 
@@ -82,7 +82,7 @@ def _processes(
 
 def _spool_in(flow: pf.Flow[Any, Any]) -> Path | None:
     for call in (node.call for node in flow.graph.nodes):
-        if call.declaration is vars(spool)["declaration"]:
+        if call.declaration is declaration_of(spool):
             return Path(call.args[0] if call.args else call.kwargs["path"]).absolute()
         if call.inner is not None and (path := _spool_in(call.inner)) is not None:
             return path
