@@ -51,18 +51,18 @@ _OPERANDS = {
 }
 
 if TYPE_CHECKING:
-    from ..spec.conditions import compare as compare
-    from ..spec.conditions import contains as contains
-    from ..spec.items import Number as Number
-    from ..spec.items import Put as Put
-    from ..spec.items import SelectInput as SelectInput
-    from ..spec.keys import SortKey as SortKey
-    from ..spec.ranges import Range as Range
-    from ..spec.ranges import columns as columns
-    from ..spec.ranges import fields as fields
-    from ..spec.ranges import words as words
-    from ..spec.strings import Target as Target
-    from ..spec.strings import any_of as any_of
+    from ..extend.operands import Number as Number
+    from ..extend.operands import Put as Put
+    from ..extend.operands import Range as Range
+    from ..extend.operands import SelectInput as SelectInput
+    from ..extend.operands import SortKey as SortKey
+    from ..extend.operands import Target as Target
+    from ..extend.operands import any_of as any_of
+    from ..extend.operands import columns as columns
+    from ..extend.operands import compare as compare
+    from ..extend.operands import contains as contains
+    from ..extend.operands import fields as fields
+    from ..extend.operands import words as words
     from .amqp import amqpread as amqpread
     from .amqp import amqpwrite as amqpwrite
     from .files.commands import command as command

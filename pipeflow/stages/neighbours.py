@@ -3,13 +3,11 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from ..compose.enclosing import calls_in
-from ..extend import Place
-from ..graph.declaration import INPUT, OUTPUT
-from ..graph.graph import Node, Port
+from ..extend import Node, Place
+from ..extend.flows import INPUT, OUTPUT, Port, calls_in
 
 if TYPE_CHECKING:
-    from ..compose.checkpoints.by_count import Counting
+    from ..extend.checkpoints import Counting
 
 
 def next_takes(place: Place, kind: type) -> bool:

@@ -3,8 +3,7 @@
 from contextlib import nullcontext
 from typing import Any, Final
 
-from ...compose.checkpoints.checkpoint import Checkpoint, CheckpointFile
-from ...extend import IO, Place, Placed, Receipt, Select, Work, builtin
+from ...extend import IO, Checkpoint, CheckpointFile, Place, Placed, Receipt, Select, Work, builtin
 from .following import Block, Follower, Mark
 from .log_files import Fingerprint
 

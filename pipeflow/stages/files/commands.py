@@ -11,23 +11,24 @@ from typing import Any, Final
 
 import anyio
 
-from ...errors import EndOfFile, SpecError
 from ...extend import (
     IO,
     NO_HOLD,
     Delay,
+    EndOfFile,
     Hold,
     Place,
     Placed,
     Sink,
     Source,
+    SpecError,
     Traffic,
     Work,
     WriteBehind,
     builtin,
     named,
 )
-from ...graph.declaration import Call
+from ...extend.flows import Call
 from ..streams.routing import connector
 from .arguments import Template
 from .encoding import KEEP_STRAY_BYTES, Decoding, decoding_of, encoding_at

@@ -13,8 +13,7 @@ from typing import Any
 import anyio
 from anyio import to_thread
 
-from ...disk import sync_directory, sync_file
-from ...extend import IO
+from ...extend import IO, sync_directory, sync_file
 from .compression import Format, Unpacker
 from .headings import Heading
 from .lines import refuse_other_data

@@ -6,13 +6,12 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from operator import itemgetter
 from typing import Any
 
-from ...compose.calls.failures import Failed
-from ...errors import SpecError
 from ...extend import (
     IO,
     Delay,
     Error,
     Expand,
+    Flow,
     Map,
     Node,
     Place,
@@ -20,16 +19,16 @@ from ...extend import (
     Regroup,
     Scanner,
     Select,
+    SpecError,
     Step,
     Work,
     builtin,
     named,
+    require_plain,
 )
-from ...flow import Flow, label, pipe
-from ...graph.steps import require_plain
-from ...spec.scanner import suggestion
-from ...spec.signature import read_words
-from ...spec.strings import check_character
+from ...extend.calls import Failed
+from ...extend.flows import label, pipe
+from ...extend.operands import check_character, read_words, suggestion
 from ..neighbours import (
     counting_after,
     counting_before,

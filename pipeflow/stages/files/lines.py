@@ -3,7 +3,7 @@
 import codecs
 from typing import Final
 
-from ...framing import FramingError, Lines
+from ...extend import FramingError, Lines
 from .compression import refuse_compressed
 from .encoding import Decoding, refuse_utf16
 

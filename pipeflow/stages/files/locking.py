@@ -7,9 +7,8 @@ from functools import partial
 from typing import Any, Final, TypeVar
 
 from ... import locks
-from ...errors import SpecError
-from ...extend import IO, Delay, Place, Placed, Scanner, Work, as_flow, builtin
-from ...flow import Flow, pipe
+from ...extend import IO, Delay, Flow, Place, Placed, Scanner, SpecError, Work, as_flow, builtin
+from ...extend.flows import pipe
 from ..streams.routing import connector
 from ..streams.subroutines import check, read_flow, with_output
 from .stage_locks import holding

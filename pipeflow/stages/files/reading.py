@@ -20,7 +20,7 @@ from .encoding import KEEP_STRAY_BYTES, Decoding
 from .lines import LineDecoder
 
 if TYPE_CHECKING:
-    from ...compose.checkpoints.by_count import Counting
+    from ...extend.checkpoints import Counting
 
 # A trip to a thread costs as much as a few thousand lines; much more would not stay in the cache.
 BLOCK: Final = 1 << 18

@@ -10,8 +10,7 @@ from typing import Any
 
 from anyio import to_thread
 
-from ...disk import sync_directory, sync_file
-from ...extend import IO, spawn, when_ended
+from ...extend import IO, spawn, sync_directory, sync_file, when_ended
 from .access import copy_access
 from .compression import Format
 from .reading import BLOCK

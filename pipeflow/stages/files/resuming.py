@@ -6,13 +6,9 @@ from inspect import unwrap
 from itertools import takewhile
 from typing import Any, TypeVar
 
-from ...compose.checkpoints.by_count import Counting
-from ...compose.checkpoints.by_key import skipping_keys
-from ...compose.checkpoints.checkpoint import CheckpointFile, line_from
-from ...compose.checkpoints.storage import COUNT
-from ...errors import SpecError
-from ...flow import Flow, as_flow, call_of
-from ...graph.graph import Block, Element, Node, Pipeline, Port, Use
+from ...extend import CheckpointFile, Flow, Node, SpecError, as_flow
+from ...extend.checkpoints import COUNT, Counting, line_from, skipping_keys
+from ...extend.flows import Block, Element, Pipeline, Port, Use, call_of
 from .bookmark import bookmarking
 from .formats import from_csv, from_json
 from .lines import FirstLine

@@ -15,7 +15,7 @@ from .lines import FirstLine, LineDecoder
 from .reading import counted_lines, file_lines, small_file
 
 if TYPE_CHECKING:
-    from ...compose.checkpoints.by_count import Counting
+    from ...extend.checkpoints import Counting
 
 # Seconds. A trip to a thread costs ten times as much as a small file that the system has cached.
 # So while files come quicker than this they are read in the event loop, and otherwise in a thread.

@@ -9,9 +9,8 @@ from typing import Any, TypeVar
 
 from anyio import to_thread
 
-from ...errors import SpecError
-from ...extend import IO, ExpandInParts, Place, Placed, Scanner, Source, Work, builtin
-from ...spec.strings import require_string
+from ...extend import IO, ExpandInParts, Place, Placed, Scanner, Source, SpecError, Work, builtin
+from ...extend.operands import require_string
 from ..neighbours import counting_after, next_takes
 from .compression import Format, format_of
 from .encoding import Decoding, decoding_of, encoding_at, encoding_of

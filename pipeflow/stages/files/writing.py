@@ -16,8 +16,7 @@ from typing import Any, ClassVar, Final
 import anyio
 from anyio import to_thread
 
-from ...errors import EndOfFile
-from ...extend import IO, NO_HOLD, Helper, Hold, Place, Sink, Work, WriteBehind
+from ...extend import IO, NO_HOLD, EndOfFile, Helper, Hold, Place, Sink, Work, WriteBehind
 from .encoding import KEEP_STRAY_BYTES
 
 MAX_BACKLOG: Final = 1 << 20  # characters; past it the stage waits

@@ -6,13 +6,21 @@ from typing import Any, Unpack, overload
 
 from typing_extensions import TypeVar
 
-from ...compose.calls.batches import BatchCalls
-from ...compose.calls.calling import Caller
-from ...compose.calls.items import listed_if_ordered
-from ...compose.calls.settings import CallSettings, Options
-from ...extend import IO, Flush, Gathered, Regroup, Work, builtin, check_count, check_seconds, named
-from ...flow import Flow
-from ...flow_types import AnyBatches, Batches
+from ...extend import (
+    IO,
+    Flow,
+    Flush,
+    Gathered,
+    Regroup,
+    Work,
+    builtin,
+    check_count,
+    check_seconds,
+    named,
+)
+from ...extend.calls import BatchCalls, Caller, CallSettings, Options
+from ...extend.flows import AnyBatches, Batches
+from ...extend.functions import listed_if_ordered
 from .functions import name_of
 from .per_key import MAX_KEYS, SHORTEST_WAIT, batch_by_key, batch_delay
 

@@ -16,15 +16,13 @@ from typing import TYPE_CHECKING, Any, Final, Literal, Unpack, overload
 
 from typing_extensions import TypeVar
 
-from ...compose.calls.items import ItemReader
-from ...extend import IO, Delay, Map, Select, Source, Traits, builtin, named
-from ...flow import Flow
-from ...flow_types import Selection
-from ...graph.steps import ExpandInParts
+from ...extend import IO, Delay, ExpandInParts, Flow, Map, Select, Source, Traits, builtin, named
+from ...extend.flows import Selection
+from ...extend.functions import ItemReader
 from .reuse import guarded_against_reuse, length_of
 
 if TYPE_CHECKING:
-    from ...compose.calls.settings import Options
+    from ...extend.calls import Options
 
 A = TypeVar("A", bound=Any, default=Any)
 B = TypeVar("B", default=Any)
@@ -77,7 +75,7 @@ def source(
         records = guarded_against_reuse(records)
     callbacks = ack, nack, keep_alive, keep_alive_every, window
     if any(each is not None for each in callbacks):
-        from ...compose.delivery.callbacks import Callbacks, acknowledged_source
+        from ...extend.delivery import Callbacks, acknowledged_source
 
         return acknowledged_source(records, Callbacks(*callbacks), executor, checkpoint)
     if executor is None:
@@ -88,8 +86,7 @@ def source(
         flow = threaded_source(records, executor)
     if checkpoint is None:
         return flow
-    from ...compose.checkpoints.by_count import skipping_count
-    from ...compose.checkpoints.by_key import skipping_keys
+    from ...extend.checkpoints import skipping_count, skipping_keys
 
     path = os.fspath(checkpoint)
     return flow | (skipping_count(path) if key is None else skipping_keys(path, key))

@@ -6,12 +6,9 @@ from typing import Any, cast, overload
 
 from typing_extensions import TypeVar
 
-from ...compose.pool.building import special_pool
-from ...errors import EndOfFile, SpecError
-from ...extend import IO, Traffic, as_flow, builtin
-from ...flow import Flow, Label, call_of, label, pipe
-from ...flow_types import Selection
-from ...graph.graph import Port
+from ...extend import IO, EndOfFile, Flow, SpecError, Traffic, as_flow, builtin
+from ...extend.flows import Label, Port, Selection, call_of, label, pipe
+from ...extend.pools import special_pool
 from ..streams.routing import faninany
 from ..text.wrapping import not_
 from .functions import filter, name_of

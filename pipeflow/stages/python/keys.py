@@ -3,9 +3,8 @@
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from ...compose.keys import check_key, check_key_function
-from ...extend import named
-from ...flow import Flow
+from ...extend import Flow, named
+from ...extend.functions import check_key, check_key_function
 from .functions import map, name_of
 
 Key = Callable[[Any], Hashable]

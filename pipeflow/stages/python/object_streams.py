@@ -6,10 +6,8 @@ from typing import Any, Never, TypeVar
 import anyio
 from anyio.abc import ObjectReceiveStream, ObjectSendStream
 
-from ...errors import EndOfFile, Unfinished
-from ...extend import IO, Source, builtin
-from ...flow import Flow
-from ...records import Records
+from ...extend import IO, EndOfFile, Flow, Source, Unfinished, builtin
+from ...extend.flows import Records
 
 T = TypeVar("T")
 

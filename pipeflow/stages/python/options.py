@@ -6,15 +6,32 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Final
 
-from ...compose.calls.calling import Caller
-from ...compose.calls.items import ItemReader, listed
-from ...compose.calls.reading_ahead import ReadingAhead, StreamingAhead, Write, filling, write_each
-from ...compose.calls.settings import CallSettings, Options
-from ...declare import Traits
-from ...errors import EndOfFile
-from ...extend import IO, Delay, Hold, Map, Place, Placed, Select, Work, builtin
-from ...flow import Flow
-from ...graph.steps import ExpandInParts
+from ...extend import (
+    IO,
+    Delay,
+    EndOfFile,
+    ExpandInParts,
+    Flow,
+    Hold,
+    Map,
+    Place,
+    Placed,
+    Select,
+    Traits,
+    Work,
+    builtin,
+)
+from ...extend.calls import (
+    Caller,
+    CallSettings,
+    Options,
+    ReadingAhead,
+    StreamingAhead,
+    Write,
+    filling,
+    write_each,
+)
+from ...extend.functions import ItemReader, listed
 
 _TRAITS: Final[Traits] = {
     "delay": lambda settings, *_: Delay.MAYBE_ANY if settings.executor else Delay.NONE,

@@ -8,10 +8,20 @@ from typing import Any, Final, cast
 
 from typing_extensions import TypeVar
 
-from ...errors import EndOfFile
-from ...extend import IO, Delay, Flush, Hold, builtin, check_count, check_seconds, named, sift
-from ...flow import Flow
-from ...flow_types import Selection
+from ...extend import (
+    IO,
+    Delay,
+    EndOfFile,
+    Flow,
+    Flush,
+    Hold,
+    builtin,
+    check_count,
+    check_seconds,
+    named,
+    sift,
+)
+from ...extend.flows import Selection
 from .keys import Key, keyed
 
 T = TypeVar("T", bound=Any, default=Any)

@@ -5,12 +5,10 @@ from typing import Any, Final
 
 from typing_extensions import TypeVar
 
-from ...compose.enclosing import calls_in
-from ...compose.keys import check_key_function, check_per_key
-from ...compose.pool.building import special_pool
-from ...compose.pool.recursion import Recursion, children_of, without_tickets
-from ...extend import IO, Delay, builtin, check_count, named, supervised
-from ...flow import Flow, pipe
+from ...extend import IO, Delay, Flow, builtin, check_count, named, supervised
+from ...extend.flows import calls_in, pipe
+from ...extend.functions import check_key_function, check_per_key
+from ...extend.pools import Recursion, children_of, special_pool, without_tickets
 from .functions import name_of
 from .per_key import SHORTEST_WAIT
 

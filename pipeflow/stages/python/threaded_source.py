@@ -4,11 +4,9 @@ from collections.abc import AsyncIterator, Iterable
 from contextvars import copy_context
 from typing import Any
 
-from ...compose.calls.equipment import provided
-from ...compose.calls.executors import Executor
-from ...compose.calls.items import ItemQueue
-from ...errors import StageError
-from ...extend import IO, Bell, Source, builtin
+from ...extend import IO, Bell, Source, StageError, builtin
+from ...extend.calls import Executor, provided
+from ...extend.functions import ItemQueue
 from .reuse import length_of
 
 

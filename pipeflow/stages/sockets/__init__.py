@@ -7,9 +7,23 @@ from functools import partial
 from typing import Any, Final, Literal, TypedDict, Unpack
 
 from ... import net
-from ...extend import IO, Bell, Delay, Place, Placed, Receipt, Scanner, Work, builtin
-from ...framing import MAX_RECORD, Chunks, Delimited, Prefixed, TextLines
-from ...spec.strings import require_string
+from ...extend import (
+    IO,
+    MAX_RECORD,
+    Bell,
+    Chunks,
+    Delay,
+    Delimited,
+    Place,
+    Placed,
+    Prefixed,
+    Receipt,
+    Scanner,
+    TextLines,
+    Work,
+    builtin,
+)
+from ...extend.operands import require_string
 from .dialogue import Dialogue, Rules, blame_peer
 
 _MAX_SECONDS: Final = 1e9

@@ -11,8 +11,7 @@ from functools import cache, partial
 from typing import Any, Final, TypeVar
 
 from ... import net
-from ...extend import IO, Bell, Chunks, FramingError, builtin, named
-from ...flow import Flow
+from ...extend import IO, Bell, Chunks, Flow, FramingError, builtin, named
 
 E = TypeVar("E", bound=Exception)
 

@@ -5,9 +5,21 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Final, TypeVar
 
-from ...errors import EndOfFile
-from ...extend import IO, Delay, Expand, Fold, Hold, Placed, Scanner, Traffic, Work, builtin, inline
-from ...spec.strings import check_number, read_string
+from ...extend import (
+    IO,
+    Delay,
+    EndOfFile,
+    Expand,
+    Fold,
+    Hold,
+    Placed,
+    Scanner,
+    Traffic,
+    Work,
+    builtin,
+    inline,
+)
+from ...extend.operands import check_number, read_string
 
 T = TypeVar("T")
 

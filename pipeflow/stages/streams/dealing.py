@@ -3,10 +3,28 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ...errors import EndOfFile, SpecError, Unfinished
-from ...extend import IO, Place, Placed, Scanner, Traffic, Work, builtin, forward
-from ...spec.keys import KeyFunction, KeyLike, match_key
-from ...spec.ranges import Range, RangeLike, as_range, read_range
+from ...extend import (
+    IO,
+    EndOfFile,
+    Place,
+    Placed,
+    Scanner,
+    SpecError,
+    Traffic,
+    Unfinished,
+    Work,
+    builtin,
+    forward,
+)
+from ...extend.operands import (
+    KeyFunction,
+    KeyLike,
+    Range,
+    RangeLike,
+    as_range,
+    match_key,
+    read_range,
+)
 from .routing import Stop, listening, read_stop, streams_to_stop
 
 T = TypeVar("T")

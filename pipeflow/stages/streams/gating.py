@@ -2,8 +2,7 @@
 
 from typing import Any, TypeVar
 
-from ...errors import EndOfFile
-from ...extend import IO, NO_HOLD, Delay, StreamState, Traffic, builtin
+from ...extend import IO, NO_HOLD, Delay, EndOfFile, StreamState, Traffic, builtin
 from ..text.two_outputs import Outputs
 from .routing import connector
 

@@ -5,10 +5,30 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final, Literal, TypeVar, get_args
 
-from ...errors import EndOfFile, SpecError
-from ...extend import IO, NO_HOLD, Hold, Place, Placed, Primed, Scanner, Traffic, Work, builtin
-from ...spec.expression import RECORD, Code
-from ...spec.keys import KeyFunction, KeyLike, as_sort_keys, match_key, order_key, read_comparison
+from ...extend import (
+    IO,
+    NO_HOLD,
+    EndOfFile,
+    Hold,
+    Place,
+    Placed,
+    Primed,
+    Scanner,
+    SpecError,
+    Traffic,
+    Work,
+    builtin,
+)
+from ...extend.operands import (
+    RECORD,
+    Code,
+    KeyFunction,
+    KeyLike,
+    as_sort_keys,
+    match_key,
+    order_key,
+    read_comparison,
+)
 from ..text.two_outputs import Outputs
 from .matching import read_roles, read_two_keys
 from .routing import listening

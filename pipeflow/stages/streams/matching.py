@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from heapq import heapify, heappop, heapreplace
 from typing import Any, Literal, TypeVar
 
-from ...errors import EndOfFile
-from ...extend import IO, Place, Placed, Scanner, Traffic, Work, builtin
-from ...spec.keys import (
+from ...extend import IO, EndOfFile, Place, Placed, Scanner, Traffic, Work, builtin
+from ...extend.operands import (
     KeyFunction,
+    RangeLike,
+    RangeReader,
     SortKeyLike,
     as_sort_keys,
     order_key,
     read_comparison,
     read_order,
 )
-from ...spec.ranges import RangeLike, RangeReader
 from ..text.two_outputs import Outputs
 from .routing import stream_number
 

@@ -4,9 +4,8 @@ import re
 from functools import reduce
 from typing import Any
 
-from ...errors import EndOfFile
-from ...extend import IO, NO_HOLD, Delay, Scanner, StreamState, Traffic, Work, builtin
-from ...spec.strings import check_character
+from ...extend import IO, NO_HOLD, Delay, EndOfFile, Scanner, StreamState, Traffic, Work, builtin
+from ...extend.operands import check_character
 from ..text.joining import peek_each
 from ..text.two_outputs import Outputs
 

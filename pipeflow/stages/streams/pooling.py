@@ -4,14 +4,21 @@ from dataclasses import replace
 from inspect import signature
 from typing import Any, Literal, TypeVar
 
-from ...compose.enclosing import calls_in
-from ...compose.pool.building import POOL_TRAFFIC
-from ...compose.pool.building import pool as pool_of
-from ...compose.supervision import Guard, OnError
-from ...declare import declaration_of
-from ...extend import IO, Delay, Place, Placed, Scanner, Work, as_flow, builtin
-from ...flow import Flow, call_of, pipe
-from ...graph.declaration import Call
+from ...extend import (
+    IO,
+    Delay,
+    Flow,
+    Place,
+    Placed,
+    Scanner,
+    Work,
+    as_flow,
+    builtin,
+    declaration_of,
+)
+from ...extend.flows import Call, call_of, calls_in, pipe
+from ...extend.pools import POOL_TRAFFIC, Guard, OnError
+from ...extend.pools import pool as pool_of
 from ..files.stages import write_bytes, write_file
 from .routing import connector
 from .subroutines import check, read_flow, with_output

@@ -4,13 +4,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal, TypeVar
 
-from ...errors import EndOfFile, SpecError
 from ...extend import (
     IO,
+    EndOfFile,
+    Flow,
     Place,
     Placed,
     Scanner,
     Sink,
+    SpecError,
     StreamState,
     Traffic,
     Work,
@@ -18,8 +20,7 @@ from ...extend import (
     forward,
     named,
 )
-from ...flow import Flow
-from ...graph.graph import Connector
+from ...extend.flows import Connector
 
 T = TypeVar("T")
 

@@ -4,10 +4,10 @@ import os
 from functools import partial
 from typing import Any, Literal, TypeVar
 
-from ...compose.enclosing import calls_in
-from ...errors import EndOfFile
 from ...extend import (
     IO,
+    EndOfFile,
+    Flow,
     Place,
     Placed,
     Scanner,
@@ -19,8 +19,8 @@ from ...extend import (
     builtin,
     inline,
 )
-from ...flow import Flow, flow_of, pipe
-from ...spec.strings import read_string
+from ...extend.flows import calls_in, flow_of, pipe
+from ...extend.operands import read_string
 from ..neighbours import upstream
 from .routing import connector
 from .subroutines import check

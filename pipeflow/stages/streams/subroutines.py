@@ -5,16 +5,25 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ...errors import SpecError
-from ...extend import IO, Delay, Place, Placed, Scanner, Traffic, Work, builtin
-from ...flow import Flow, call_of, flow_of, pipe
-from ...graph.declaration import INPUT, OUTPUT, Call
-from ...graph.graph import Connector, Graph
-from ...spec.parser import parse
+from ...extend import (
+    IO,
+    Delay,
+    Flow,
+    Graph,
+    Place,
+    Placed,
+    Scanner,
+    SpecError,
+    Traffic,
+    Work,
+    builtin,
+)
+from ...extend.flows import INPUT, OUTPUT, Call, Connector, call_of, flow_of, pipe
+from ...extend.operands import parse
 from .routing import connector
 
 if TYPE_CHECKING:  # A short run should not load this.
-    from ...compose.supervision import Guard, OnError
+    from ...extend.pools import Guard, OnError
 
 _NAME = re.compile(r"[^\W\d][\w-]*")
 _MAX_STREAMS = 1000

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Final
 
 from ...extend import Delay, Expand, Regroup, Scanner, Work, builtin, inline
-from ...spec.strings import MAX_WIDTH, check_character, check_number, require_string
+from ...extend.operands import MAX_WIDTH, check_character, check_number, require_string
 from .text_only import for_text
 
 _DELIMITERS: Final = {"crlf": "\r\n", "c": "\n"}

@@ -7,25 +7,24 @@ from sys import maxsize
 from typing import Any, Literal, TypeVar
 
 from ...extend import Expand, Map, Placed, Scanner, builtin, inline
-from ...spec.expression import RECORD, Code
-from ...spec.ranges import (
+from ...extend.operands import (
+    MAX_WIDTH,
+    RECORD,
     WHOLE,
+    Code,
     Range,
     RangeLike,
     RangesLike,
     as_range,
     as_ranges,
-    read_range,
-    read_ranges,
-)
-from ...spec.strings import (
-    MAX_WIDTH,
     check_character,
     check_number,
     compile_pattern,
     read_case,
     read_count,
     read_old_and_new,
+    read_range,
+    read_ranges,
     read_string,
     read_xrange,
     require_string,

@@ -3,10 +3,14 @@
 from typing import Any
 
 from ...extend import Scanner, Select, Traffic, Work, builtin
-from ...spec.conditions import Condition, read_comparisons, read_expression
-from ...spec.keys import read_comparison
-from ...spec.ranges import RangeReader
-from ...spec.strings import check_number
+from ...extend.operands import (
+    Condition,
+    RangeReader,
+    check_number,
+    read_comparison,
+    read_comparisons,
+    read_expression,
+)
 from .sections import grouping
 from .text_only import for_text
 from .two_outputs import Test, switch

@@ -5,7 +5,7 @@ from sys import maxsize
 from typing import Any, Literal
 
 from ...extend import Expand, Map, Scanner, Traffic, builtin, inline
-from ...spec.strings import (
+from ...extend.operands import (
     MAX_NUMBER,
     Target,
     as_target,

@@ -2,9 +2,8 @@
 
 from typing import Any, Final
 
-from ...extend import Delay, Map, Regroup, Scanner, builtin, inline
-from ...framing import Lines, Prefixed
-from ...spec.strings import check_number
+from ...extend import Delay, Lines, Map, Prefixed, Regroup, Scanner, builtin, inline
+from ...extend.operands import check_number
 from ..files.encoding import KEEP_STRAY_BYTES, decoding_of, defaults, encoding_of
 
 MAX_FRAME: Final = 1 << 24

@@ -6,28 +6,30 @@ from functools import reduce
 from sys import maxsize
 from typing import Any, Final, Literal
 
-from ...errors import EndOfFile, SpecError
 from ...extend import (
     IO,
     Delay,
+    EndOfFile,
     Fold,
     Map,
     Place,
     Placed,
     Regroup,
     Scanner,
+    SpecError,
     Traffic,
     Work,
     builtin,
     inline,
 )
-from ...spec.expression import Code
-from ...spec.ranges import RangeLike, read_range
-from ...spec.strings import (
+from ...extend.operands import (
+    Code,
+    RangeLike,
     Target,
     check_number,
     read_case,
     read_count,
+    read_range,
     read_string,
     require_string,
 )

@@ -4,8 +4,7 @@ import re
 from typing import Any
 
 from ...extend import Placed, Scanner, Select, builtin
-from ...spec.ranges import RangesLike, as_ranges, read_ranges
-from ...spec.strings import read_case, require_string
+from ...extend.operands import RangesLike, as_ranges, read_case, read_ranges, require_string
 from .changing import read_change, searching, substituting
 from .text_only import for_text
 

@@ -3,8 +3,7 @@
 from typing import Any
 
 from ...extend import Placed, Scanner, Select, Traffic, builtin
-from ...spec.expression import Code
-from ...spec.strings import check_number, read_case, require_string
+from ...extend.operands import Code, check_number, read_case, require_string
 from .selecting import beginning
 from .text_only import for_text
 from .two_outputs import Test, switch

@@ -8,9 +8,21 @@ import re
 from typing import Any
 
 from ...extend import Scanner, Select, builtin
-from ...spec.expression import RECORD, Code
-from ...spec.ranges import RangeLike, RangesLike, as_range, as_ranges, read_range, read_ranges
-from ...spec.strings import Target, compile_pattern, read_case, read_string, require_string
+from ...extend.operands import (
+    RECORD,
+    Code,
+    RangeLike,
+    RangesLike,
+    Target,
+    as_range,
+    as_ranges,
+    compile_pattern,
+    read_case,
+    read_range,
+    read_ranges,
+    read_string,
+    require_string,
+)
 from .text_only import for_text
 
 

@@ -5,10 +5,12 @@ from dataclasses import replace
 from typing import Any, Final, Literal, TypeVar, get_args
 
 from ...extend import IO, Delay, Fold, Placed, Scanner, Select, Traffic, Work, builtin, inline
-from ...spec.expression import Code
-from ...spec.keys import (
+from ...extend.operands import (
+    WHOLE,
+    Code,
     KeyFunction,
     KeyLike,
+    Range,
     SortKey,
     SortKeyLike,
     as_sort_keys,
@@ -16,9 +18,9 @@ from ...spec.keys import (
     order_key,
     read_comparison,
     read_order,
+    read_ranges,
     sort_value,
 )
-from ...spec.ranges import WHOLE, Range, read_ranges
 from .text_only import OnText
 from .two_outputs import LateSelection, Outputs, Reject, Verdicts, undelayed_with_stream_1
 

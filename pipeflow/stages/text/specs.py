@@ -4,12 +4,20 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import Any, Final
 
-from ...errors import EndOfFile
-from ...extend import IO, Delay, Expand, Map, Place, Placed, Scanner, Traffic, Work, builtin
-from ...spec.expression import Code
-from ...spec.items import Item, Number, Put, SelectInput, read_items
-from ...spec.layout import layout
-from ...spec.ranges import Range
+from ...extend import (
+    IO,
+    Delay,
+    EndOfFile,
+    Expand,
+    Map,
+    Place,
+    Placed,
+    Scanner,
+    Traffic,
+    Work,
+    builtin,
+)
+from ...extend.operands import Code, Item, Number, Put, Range, SelectInput, layout, read_items
 from ..streams.routing import Stop, read_stop, stream_number, streams_to_stop
 from .joining import grouped, peek_each
 from .text_only import OnText

@@ -20,7 +20,7 @@ from ...extend import (
     builtin,
     inline,
 )
-from ...spec.strings import check_number, read_count
+from ...extend.operands import check_number, read_count
 from .two_outputs import LateSelection, Leading, Outputs, Reject, Verdicts, pass_the_rest
 
 T = TypeVar("T")

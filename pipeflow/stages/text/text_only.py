@@ -5,7 +5,7 @@ from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 from ...extend import IO, Fold, Place, Placed, Regroup, Step, Work, inline
-from ...graph.steps import inline_form
+from ...extend.flows import inline_form
 from ..neighbours import is_given
 
 P = ParamSpec("P")

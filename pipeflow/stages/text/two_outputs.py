@@ -5,11 +5,23 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from ...errors import EndOfFile
-from ...extend import IO, Delay, Hold, Map, Place, Placed, Regroup, Select, Work, inline
-from ...flow import Flow, flow_of, pipe
-from ...graph.declaration import Call, Declaration
-from ...spec.expression import RECORD, Code
+from ...extend import (
+    IO,
+    Declaration,
+    Delay,
+    EndOfFile,
+    Flow,
+    Hold,
+    Map,
+    Place,
+    Placed,
+    Regroup,
+    Select,
+    Work,
+    inline,
+)
+from ...extend.flows import Call, flow_of, pipe
+from ...extend.operands import RECORD, Code
 
 T = TypeVar("T")
 

@@ -5,13 +5,24 @@ from functools import partial
 from inspect import signature
 from typing import Any, TypeVar
 
-from ...declare import declaration_of
-from ...errors import EndOfFile
-from ...extend import IO, Delay, Map, Place, Placed, Scanner, Select, Sink, Traffic, Work, builtin
-from ...flow import Flow, Label, call_of, flow_of
-from ...graph.declaration import OUTPUT, Call
-from ...spec.expression import Code
-from ...spec.ranges import RangeLike, as_range, read_range
+from ...extend import (
+    IO,
+    Delay,
+    EndOfFile,
+    Flow,
+    Map,
+    Place,
+    Placed,
+    Scanner,
+    Select,
+    Sink,
+    Traffic,
+    Work,
+    builtin,
+    declaration_of,
+)
+from ...extend.flows import OUTPUT, Call, Label, call_of, flow_of
+from ...extend.operands import Code, RangeLike, as_range, read_range
 from ..streams.routing import connector
 from .text_only import OnText, for_text
 from .two_outputs import Cut, Outputs, Test, as_stage, pass_the_rest, replaced_by, switch

@@ -2,33 +2,33 @@
 
 from typing import TYPE_CHECKING
 
-from .arguments import check_choice, check_count, check_seconds
-from .backend.tasks import Event, Tasks, is_interruption, open_tasks
-from .backend.threads import from_any_thread
-from .children import ChildProcess
-from .compose.enclosing import awaiting_task, shared, spawn, when_ended
-from .compose.forwarding import forward
-from .compose.helper import Helper, Nudge
-from .compose.write_behind import Write, WriteBehind
-from .core.engine import Mode
-from .core.gathering import Gathered, sift
-from .core.io import IO
-from .core.link_states import StreamState
-from .core.receipts import Receipt
-from .core.run import Run
-from .core.shares import NO_HOLD, Hold
-from .core.stage import Group
-from .core.states import State
-from .core.waiting import Bell
-from .core.window import Window
-from .declare import Traits, builtin, declaration_of, named
-from .disk import sync_directory, sync_file
-from .errors import EndOfFile, Error, Flush, SpecError, StageError, Unfinished
-from .flow import Flow, as_flow
-from .framing import MAX_RECORD, Chunks, Delimited, FramingError, Lines, Prefixed, TextLines
-from .graph.declaration import Declaration, Delay
-from .graph.graph import Graph, Node
-from .graph.steps import (
+from ..arguments import check_choice, check_count, check_seconds
+from ..backend.tasks import Event, Tasks, is_interruption, open_tasks
+from ..backend.threads import from_any_thread
+from ..children import ChildProcess
+from ..compose.enclosing import awaiting_task, shared, spawn, when_ended
+from ..compose.forwarding import forward
+from ..compose.helper import Helper, Nudge
+from ..compose.write_behind import Write, WriteBehind
+from ..core.engine import Mode
+from ..core.gathering import Gathered, sift
+from ..core.io import IO
+from ..core.link_states import StreamState
+from ..core.receipts import Receipt
+from ..core.run import Run
+from ..core.shares import NO_HOLD, Hold
+from ..core.stage import Group
+from ..core.states import State
+from ..core.waiting import Bell
+from ..core.window import Window
+from ..declare import Traits, builtin, declaration_of, named
+from ..disk import sync_directory, sync_file
+from ..errors import EndOfFile, Error, Flush, SpecError, StageError, Unfinished
+from ..flow import Flow, as_flow
+from ..framing import MAX_RECORD, Chunks, Delimited, FramingError, Lines, Prefixed, TextLines
+from ..graph.declaration import Declaration, Delay
+from ..graph.graph import Graph, Node
+from ..graph.steps import (
     Expand,
     ExpandInParts,
     Fold,
@@ -45,12 +45,12 @@ from .graph.steps import (
     inline,
     require_plain,
 )
-from .graph.traffic import Traffic
-from .in_flight import InFlight, shown_in_dumps
-from .lazy import on_first_use
-from .log import Logger, RareWarnings
-from .spec.registry import Registry
-from .spec.scanner import Scanner
+from ..graph.traffic import Traffic
+from ..in_flight import InFlight, shown_in_dumps
+from ..lazy import on_first_use
+from ..log import Logger, RareWarnings
+from ..spec.registry import Registry
+from ..spec.scanner import Scanner
 
 _LAZY = {
     "Checkpoint": "compose.checkpoints.checkpoint",
@@ -77,24 +77,24 @@ _LAZY = {
 }
 
 if TYPE_CHECKING:
-    from .compose.checkpoints.checkpoint import Checkpoint, CheckpointFile
-    from .compose.delivery.codecs import Codec, codec_of
-    from .compose.delivery.consuming import consume
-    from .compose.delivery.login import Login
-    from .compose.delivery.policy import (
+    from ..compose.checkpoints.checkpoint import Checkpoint, CheckpointFile
+    from ..compose.delivery.codecs import Codec, codec_of
+    from ..compose.delivery.consuming import consume
+    from ..compose.delivery.login import Login
+    from ..compose.delivery.policy import (
         BrokerError,
         BrokerUnavailable,
         Delivery,
         Reconnection,
         check_broker_stage,
     )
-    from .compose.delivery.publishing import publish
-    from .compose.delivery.subscription import DeadLetter, Subscription, Unreadable, Words
-    from .compose.delivery.threads import ClientThread, result_of
-    from .compose.pool.building import server_pool
-    from .compose.supervision import log_failure, supervised
+    from ..compose.delivery.publishing import publish
+    from ..compose.delivery.subscription import DeadLetter, Subscription, Unreadable, Words
+    from ..compose.delivery.threads import ClientThread, result_of
+    from ..compose.pool.building import server_pool
+    from ..compose.supervision import log_failure, supervised
 else:
-    __getattr__ = on_first_use(globals(), _LAZY)
+    __getattr__ = on_first_use(globals(), _LAZY, "pipeflow")
 
 __all__ = [
     "IO",
