@@ -48,8 +48,8 @@ def jeremy(of: Run | HasRun | None = None, *, records: bool | None = None) -> st
         lines = _pipeline(run.root, run.show_records if records is None else records)
         heading = f"flow {number} of {len(runs)} in process {os.getpid()}{condition}"
         lines = lines or [_Row("every stage has ended")]
-        if run in LISTERS:
-            lines += map(_Row, describe(LISTERS[run]()))
+        if run.handle in LISTERS:
+            lines += map(_Row, describe(LISTERS[run.handle]()))
         dumps.append("\n  ".join([heading, *map(str, lines)]))
     return "\n".join(dumps) or f"no flow is running in process {os.getpid()}"
 

@@ -56,7 +56,7 @@ def test_a_timeout_exits_75_naming_the_holder(data):
         ("data -- ./absent", 127, "cannot run ./absent"),
         ("data -- ./data", 126, "Permission denied"),
         ("data true", 2, "Put the command after --"),
-        ("data --timeout -1 -- true", 2, "timeout must be"),
+        ("data --timeout -1 -- true", 2, "timeout is a number of seconds of at least 0"),
     ],
 )
 def test_a_mistake_gets_a_line_and_its_own_status(data, arguments, status, message):

@@ -180,7 +180,7 @@ async def test_a_specification_may_give_a_pipeline_of_ones_own_stages(data):
         ("lock f (copy || nosuch)", 'no stage "nosuch"'),
         ("lock f (copy | copy)", r"write \|\| for \|"),
         ("lock timeout soon f copy", "number of seconds"),
-        ("lock timeout -1 f copy", "timeout must be"),
+        ("lock timeout -1 f copy", "timeout is a number of seconds of at least 0"),
         pytest.param("lock f " * 1000 + "copy", "nested more than", id="deep"),
         pytest.param("lock f (" * 1000 + "copy" + ")" * 1000, "nested", id="deep pipelines"),
         ("lock each f copy", "cannot be first"),
