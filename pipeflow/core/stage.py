@@ -14,10 +14,9 @@ from ..backend.loop import Host, Scopes, interruptible, protected
 from ..backend.scopes import CancelOnceScope
 from ..errors import EndOfFile, StageError, Unfinished
 from ..fusion.fused import Fusion
-from ..graph.declaration import INPUT
 from ..graph.graph import Node
 from .dispatcher import MAX_DEPTH, PARK, PARKED, Dispatcher, is_entered_already
-from .failures import Cancelled, failure_of
+from .endings import Cancelled, close_shares, fail_receipts, failure_of
 from .lifecycle import TABLE, Action, Event, Life
 from .link import EMPTY, Link
 from .receipts import MIXED, Claim
@@ -507,7 +506,7 @@ class Stage(Waiter):
                     self.host.pending_cancellation()
             case Action.ABORT:
                 assert error is not None
-                self._abandon_shares(error)
+                fail_receipts(self, error)
                 self.streams.take_by(None)
                 if fusion is not None:
                     fusion.stop_sparing()
@@ -549,35 +548,6 @@ class Stage(Waiter):
     def is_stopped(self) -> bool:
         return self.life in (Life.DRAINING, Life.STOPPED, Life.STOPPED_AGAIN)
 
-    def _abandon_shares(self, error: BaseException) -> None:
-        """Its receipts fail now, and the shares are given up when it ends."""
-        if self.on_cancel is not None:
-            self.on_cancel()
-        self.failure = error
-        if self.shares is not None:
-            self.shares.failure = error
-        claims = self.claims() + [link.claim for link in self.outputs if link.claim is not None]
-        for stream, link in enumerate(self.inputs):
-            # A record that it has not seen may yet be taken by another stage.
-            if link.claim and not (self.streams.has_borrowed(INPUT, stream) or link.is_retried):
-                claims.append(link.claim)
-        for claim in claims:
-            claim.fail(error)
-
-    def _close_shares(self) -> None:
-        """Only a stage that has come to its own end, with all written, finishes what it has."""
-        shares, unfinished = self.get_shares(), Unfinished(f'"{self.name}" could not pass it on')
-        if self.failure is not None:
-            for claim in self.claims():
-                claim.fail(self.failure)
-        elif shares.was_refused or (self.life.orphaned and shares.holds and shares.has_unwritten):
-            for claim in self.in_hand():
-                self.streams.take_back(claim, unfinished)
-            for claim in filter(None, [*shares.kept(), shares.inherited]):
-                claim.fail(unfinished)
-        self.put_down(None)
-        shares.close(self.failure or unfinished)
-
     def end(self, error: BaseException | None) -> None:
         scope, self.scope = self.scope, None
         if scope is not None:
@@ -593,7 +563,7 @@ class Stage(Waiter):
             self.pipeline.fail(failure)
             self.streams.count_peeked()
         if self.claim is not None or self.shares is not None:
-            self._close_shares()
+            close_shares(self)
         if self.life.finishing and self.was_cut:
             self.streams.cut = True
         self.life = Life.ENDED

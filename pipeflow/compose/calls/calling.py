@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...backend.contexts import awaited_in, changes
 from ...backend.timeouts import Timed, time_limit
-from ...core.failures import show_record
+from ...core.endings import show_record
 from ...core.io import IO
 from ...core.receipts import Receipt
 from ...core.shares import Hold

@@ -1,16 +1,20 @@
-"""What the exception that ends a stage means for the run, and how that is shown."""
+"""What becomes of a stage's receipts when it ends, and of the exception that ended it."""
 
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Final
+from typing import TYPE_CHECKING, Final
 
 import anyio
 
 from ..errors import EndOfFile, StageError, Stalled, Unfinished, brief
 from ..fusion.loop_writer import FILENAME
+from ..graph.declaration import INPUT
 from ..graph.graph import Node
 from .link import EMPTY
 from .receipts import Claim
+
+if TYPE_CHECKING:
+    from .stage import Stage
 
 _OUR_FILES: Final = f"{Path(__file__).parents[1]}/", FILENAME
 
@@ -19,7 +23,38 @@ class Cancelled(BaseException):
     """Ends a stage that has no task, and so no cancel scope."""
 
 
-def failure_of(stage: Any, error: BaseException) -> BaseException | None:
+def fail_receipts(stage: "Stage", error: BaseException) -> None:
+    """Its receipts fail now, and the shares are given up when it ends."""
+    if stage.on_cancel is not None:
+        stage.on_cancel()
+    stage.failure = error
+    if stage.shares is not None:
+        stage.shares.failure = error
+    claims = stage.claims() + [link.claim for link in stage.outputs if link.claim is not None]
+    for stream, link in enumerate(stage.inputs):
+        # A record that it has not seen may yet be taken by another stage.
+        if link.claim and not (stage.streams.has_borrowed(INPUT, stream) or link.is_retried):
+            claims.append(link.claim)
+    for claim in claims:
+        claim.fail(error)
+
+
+def close_shares(stage: "Stage") -> None:
+    """Only a stage that has come to its own end, with all written, finishes what it has."""
+    shares, unfinished = stage.get_shares(), Unfinished(f'"{stage.name}" could not pass it on')
+    if stage.failure is not None:
+        for claim in stage.claims():
+            claim.fail(stage.failure)
+    elif shares.was_refused or (stage.life.orphaned and shares.holds and shares.has_unwritten):
+        for claim in stage.in_hand():
+            stage.streams.take_back(claim, unfinished)
+        for claim in filter(None, [*shares.kept(), shares.inherited]):
+            claim.fail(unfinished)
+    stage.put_down(None)
+    shares.close(stage.failure or unfinished)
+
+
+def failure_of(stage: "Stage", error: BaseException) -> BaseException | None:
     """What to raise from the run, or None if this is one of a stage's ordinary ways to end."""
 
     def is_expected(error: BaseException) -> bool:
@@ -51,7 +86,7 @@ def failure_of(stage: Any, error: BaseException) -> BaseException | None:
 
 
 def show_record(
-    error: StageError, record: object, claim: Claim | None, stage: Any, node: Node
+    error: StageError, record: object, claim: Claim | None, stage: "Stage", node: Node
 ) -> None:
     """Unless it is a client's, which could then reach a log or another client."""
     has_client = (claim and claim.context) is not None or stage.pipeline.context is not None
