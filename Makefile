@@ -35,8 +35,15 @@ lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin
 	$(BIN)/lint-imports
 
-bench: $(VENV)/has-bench
-	$(BIN)/python -m benchmarks $(ARGS)
+# On an optimised build, as users have: conda-forge's CPython 3.14, unless BENCH_PYTHON names another.
+BENCH_PYTHON ?= .venv-cpython-bench/bin/python
+
+bench: | $(BENCH_PYTHON)
+	$(MAKE) .venv-bench/has-bench PYTHON=$(BENCH_PYTHON) VENV=.venv-bench
+	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+.venv-cpython-bench/bin/python:
+	micromamba create -q -y -p "$(CURDIR)/.venv-cpython-bench" -c conda-forge python=3.14
 
 soak: $(VENV)/has-test
 	$(BIN)/pytest -q tests/soak $(ARGS)

@@ -205,7 +205,8 @@ def growth():
     }
     for name, job in jobs.items():
         small, large = (1e6 / (measure() * units) for measure, units in (job(1), job(10)))
-        yield Figure(f"Time for each {name}", f"{small:.3g} µs, {large:.3g} µs")
+        goal = ("at most 1.5 times", large <= 1.5 * small) if "processes" in name else ()
+        yield Figure(f"Time for each {name}", f"{small:.3g} µs, {large:.3g} µs", *goal)
 
 
 def run():

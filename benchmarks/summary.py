@@ -3,6 +3,8 @@
 import os
 import platform
 import re
+import sys
+import sysconfig
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +12,8 @@ from typing import NamedTuple
 from .harness import ROUNDS
 
 PEERS = (
-    "aiohttp aiosmtpd aiostream anyio faststream filelock granian streamable trio uvicorn uvloop"
+    "aiohttp aiosmtpd aiostream anyio confluent-kafka faststream filelock granian h2corn pika "
+    "quixstreams streamable trio uvicorn uvloop"
 )
 
 
@@ -23,40 +26,29 @@ class Ratio(NamedTuple):
     is_missed: bool
 
 
-# Each job, and the rows that say how it fares: (section, start of the work, peer).
+# Each job: its section, the start of its work, and the best known of its peers. The strongest peer
+# is always shown too.
 HEADLINES = {
-    "Five `pf.map`s": [
-        ("engine", "`pf.map` chain", "streamable"),
-        ("engine", "`pf.map` chain", "chained async generators"),
-    ],
-    "Five hand-written stages": [
-        ("engine", "`@pf.stage` chain", "`asyncio.Queue(100)` tasks"),
-        ("engine", "`@pf.stage` chain", "`asyncio.Queue(1)` tasks"),
-    ],
-    "An ordered pool of 16 trivial calls": [("engine", "`pf.pool` of 16 maps", "streamable")],
-    "A service that batches into SQLite": [
-        ("embedding", "Service, batched into SQLite", "streamable"),
-        ("embedding", "Service, batched into SQLite", "asyncio.Queue"),
-    ],
-    "Filtering a log file": [("files", "`< log \\| locate", "a hand-written loop")],
-    "HTTP: an app that awaits, with a browser's headers": [
-        ("http", "an app that awaits once", "uvicorn"),
-        ("http", "an app that awaits once", "granian"),
-    ],
-    "HTTP: the same, where no two requests or replies are alike": [
-        ("http", "the same, where all", "uvicorn"),
-        ("http", "the same, where all", "granian"),
-    ],
-    "HTTP: FastAPI": [("http", "FastAPI JSON", "uvicorn")],
-    "TCP: streamed lines": [("tcp", "xlate upper, streamed", "asyncio.Protocol, uvloop")],
-    "TCP: one line at a time": [("tcp", "xlate upper, round trips", "asyncio.Protocol, uvloop")],
-    "Mail: receive, sync to disk and relay": [
-        ("relay", "4 KB, through receiver, spool and relay, on all cores", "Postfix")
-    ],
-    "Redis Streams: consume and acknowledge": [
-        ("redis_streams", "Consume and acknowledge", "FastStream, batch=True"),
-        ("redis_streams", "Consume and acknowledge", "redis-py, batched by hand"),
-    ],
+    "Five `pf.map`s": ("engine", "`pf.map` chain", "streamable"),
+    "Five hand-written stages": ("engine", "`@pf.stage` chain", "`asyncio.Queue(1)` tasks"),
+    "An ordered pool of 16 trivial calls": ("engine", "`pf.pool` of 16 maps", "streamable"),
+    "Calls through httpx, on two cores": ("cores", "httpx", "streamable"),
+    "A service that batches into SQLite": ("embedding", "Service, batched", "streamable"),
+    "Kafka: consume and commit": ("kafka", "Consume and commit", "FastStream, batch=True"),
+    "Kafka: a handler of 10 ms, each key in order": ("kafka", "A handler of 10 ms", None),
+    "RabbitMQ: consume and acknowledge": ("rabbitmq", "Consume and ack", "FastStream"),
+    "Redis Streams: the same": ("redis_streams", "Consume and ack", "FastStream, batch=True"),
+    "Filtering a log file": ("files", "`< log \\| locate", None),
+    "HTTP/1.1: an app that awaits, no two replies alike": ("http", "the same, where", "uvicorn"),
+    "HTTP/1.1: FastAPI": ("http", "FastAPI JSON", "uvicorn"),
+    "HTTP/2: 16 connections of 10 streams": ("http", "HTTP/2, 16", "uvicorn"),
+    "TCP: streamed lines": ("tcp", "xlate upper, streamed", None),
+    "TCP: one line at a time": ("tcp", "xlate upper, round trips", "asyncio streams, uvloop"),
+    "Mail: receive, sync to disk and relay": (
+        "relay",
+        "4 KB, through receiver, spool and relay, on all cores",
+        "Postfix",
+    ),
 }
 
 REASONS = """\
@@ -81,16 +73,27 @@ time. |
 
 def headlines(ratios):
     lines = ["| Job | pipeflow's speed, as a multiple of the peer's |", "| --- | --- |"]
-    for job, rows in HEADLINES.items():
-        found = [ratio for row in rows if (ratio := _find(ratios, *row))]
-        cells = "; ".join(f"**{ratio.value:.2g}x** {ratio.peer}" for ratio in found)
+    for job, row in HEADLINES.items():
+        found = _find(ratios, *row)
+        cells = "; ".join(
+            f"**{ratio.value:.{2 + (ratio.value >= 100)}g}x** {ratio.peer}" for ratio in found
+        )
         lines.append(f"| {job} | {cells or 'not measured'} |")
     return "\n".join(lines)
 
 
 def _find(ratios, section, work, peer):
-    named = (r for r in ratios if (r.section, r.peer) == (section, peer))
-    return next((ratio for ratio in named if ratio.work.startswith(work)), None)
+    """The ratios to the strongest peer and to `peer`, for the first such work."""
+    rows = [r for r in ratios if r.section == section and r.work.startswith(work)]
+    rows = sorted((r for r in rows if r.work == rows[0].work), key=lambda r: r.value)
+    return rows[:1] + [r for r in rows[1:] if r.peer == peer]
+
+
+def _build():
+    flags = sysconfig.get_config_var("CONFIG_ARGS") or ""
+    maker = re.search(r"packaged by ([\w-]+)", sys.version)
+    how = "optimised" if "--enable-optimizations" in flags else "**not optimised**"
+    return f"CPython {platform.python_version()} ({f'{maker[1]}, ' if maker else ''}{how})"
 
 
 def introduction(ratios):
@@ -113,15 +116,16 @@ pipeflow is faster.
 {REASONS}
 ## Method
 
-`make bench` writes this page. It needs Debian's `wrk`, `nginx`, `postfix`, `postgresql` and
-`redis-server`, and uses only loopback.
+`make bench` writes this page. It fetches its Python with micromamba, and uses only loopback. It needs
+Debian's `wrk`, `nghttp2-client`, `nginx`, `postfix`, `opendkim`, `postgresql`, `redis-server` and
+`rabbitmq-server`.
 
 Each contender runs once a round, in turn, for at least {ROUNDS} rounds. A ratio is the median of
 the rounds' ratios. Servers and their load are pinned to different cores. The machine is shared, so
 expect about a tenth either way.
 
 Measured on {os.cpu_count()} cores of {processor[1] if processor else platform.machine()}, with
-CPython {platform.python_version()} on {platform.system()}; {peers}.
+{_build()} on {platform.system()}; {peers}.
 
 ## Goals that are missed
 

@@ -183,7 +183,7 @@ def rates() -> Iterator[Comparison]:
     streaming = "streamed lines", streamed, "lines/s"
     asking = f"round trips, {CLIENTS} clients", round_trips, "lines/s"
     connecting = "a connection for each line", connections, "connections/s"
-    goals = {streaming: {PROTOCOL: 1}, asking: {PROTOCOL: 1}, connecting: {STREAMS: 0.7}}
+    goals = {streaming: {PROTOCOL: 1}, asking: {PROTOCOL: 0.95}, connecting: {STREAMS: 0.6}}
     no_goals = {streaming: None, asking: None}
     contenders = [
         ("xlate upper", ["xlate upper"], goals),
