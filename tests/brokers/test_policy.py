@@ -243,7 +243,7 @@ async def test_whatever_happens_each_message_is_settled_once_and_truly(seed):
         await anyio.sleep(0)
         if (call := next(calls)) == last:
             run.stop() if seed % 2 else run.cancel()
-        if number in bad or call in down[:40]:
+        elif number in bad or call in down[:40]:
             raise ValueError("no good")
         return number
 

@@ -112,6 +112,13 @@ async def test_what_is_written_is_read_in_order_and_acknowledged(broker, kind, l
     assert (queue.texts(), logs) == ([], [])
 
 
+def test_a_quorum_queue_keeps_its_order_while_the_prefetch_count_grows(broker):
+    for _ in range(5):
+        queue = broker.queue("quorum")
+        queue.add(*NUMBERS[:300])
+        assert read(queue, once=True).collect_sync() == NUMBERS[:300]
+
+
 @each_kind
 async def test_acknowledging_in_batches_passes_over_what_is_unfinished(broker, kind):
     queue, done = broker.queue(kind), []

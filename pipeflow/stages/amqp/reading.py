@@ -25,6 +25,7 @@ from .server import AmqpError, AmqpUnavailable
 MAX_PREFETCH: Final = 65_535
 _FAILURES: Final = "pipeflow-failures"  # a header: the attempts of earlier runs
 _ORPHAN_SECONDS: Final = 5.0
+_FILLING_SECONDS: Final = 0.1
 _SHRINK_SECONDS: Final = 2.0
 _SETTLING_SECONDS: Final = 0.02  # for a delivery that has left the queue, but is not here yet
 
@@ -94,6 +95,8 @@ class QueueSubscription(Subscription):
         self._unconfirmed = 0
         self._consumer_tag: str | None = None
         self._prefetch = 0
+        self._latest_tag = self._earlier_tag = 0  # the second is the last of earlier consumers'
+        self._pausing_acks = anyio.Lock()
         self._needed_at = self._orphans_until = 0.0
 
     @asynccontextmanager
@@ -121,6 +124,7 @@ class QueueSubscription(Subscription):
             self._connection.close()
             self._make_orphans(self._connection.error)
         self._inbox, self._consumer_tag, self._prefetch = deque(), None, 0
+        self._latest_tag = 0
         connection = self._connection = Connection(settings.server, settings.timeout, self._wake)
         await connection.opened()
         if settings.declare == "quorum":
@@ -172,6 +176,29 @@ class QueueSubscription(Subscription):
         if self._prefetch and (is_right or self._settings.prefetch):
             return
         prefetch = self._settings.prefetch or min(wanted * 3 // 2, MAX_PREFETCH)
+        # A quorum queue takes back what is on its way to a cancelled consumer, and so reorders it.
+        async with self._pausing_acks:
+            if not self._prefetch or await self._has_no_more_coming(prefetch < self._prefetch):
+                await self._subscribe(prefetch)
+                self._needed_at = now
+
+    async def _has_no_more_coming(self, even_if_idle: bool) -> bool:
+        if self._is_prefetch_full():
+            return True
+        if not await self._count_ready():
+            return even_if_idle and not self._inbox
+        with anyio.move_on_after(_FILLING_SECONDS):
+            while not self._is_prefetch_full():
+                await anyio.sleep(0.002)
+        return self._is_prefetch_full()
+
+    def _is_prefetch_full(self) -> bool:
+        waiting = [method.delivery_tag for method, _, _ in self._inbox.copy()]
+        tags = [*self._unacknowledged, *waiting]
+        return sum(tag > self._earlier_tag for tag in tags) >= self._prefetch
+
+    async def _subscribe(self, prefetch: int) -> None:
+        self._earlier_tag = self._latest_tag
         connection, old = self._open_connection(), self._consumer_tag
         on_delivery = partial(self._on_delivery, connection, self._inbox)
 
@@ -182,9 +209,10 @@ class QueueSubscription(Subscription):
             channel.basic_consume(self.source, on_delivery, callback=reply)
 
         self._consumer_tag = (await connection.ask(begin_anew)).method.consumer_tag
-        self._prefetch, self._needed_at = prefetch, now
+        self._prefetch = prefetch
 
     def _on_delivery(self, connection: Connection, inbox: deque[Any], _: Any, *parts: Any) -> None:
+        self._latest_tag = parts[0].delivery_tag
         inbox.append(parts)
         if self._is_awaited:
             self._is_awaited = False
@@ -263,6 +291,10 @@ class QueueSubscription(Subscription):
     # Settling them
 
     async def acknowledge(self, ids: list[int]) -> None:
+        async with self._pausing_acks:
+            self._acknowledge(ids)
+
+    def _acknowledge(self, ids: list[int]) -> None:
         if (error := self._open_connection().error) is not None:
             self._make_orphans(error)
         tags = []
