@@ -116,9 +116,9 @@ pipeflow is faster.
 {REASONS}
 ## Method
 
-`make bench` writes this page. It fetches its Python with micromamba, and uses only loopback. It needs
-Debian's `wrk`, `nghttp2-client`, `nginx`, `postfix`, `opendkim`, `postgresql`, `redis-server` and
-`rabbitmq-server`.
+`make bench` writes this page. It fetches its Python with micromamba, and uses only loopback. It
+needs Debian's `wrk`, `nghttp2-client`, `nginx`, `postfix`, `opendkim`, `postgresql`, `redis-server`
+and `rabbitmq-server`.
 
 Each contender runs once a round, in turn, for at least {ROUNDS} rounds. A ratio is the median of
 the rounds' ratios. Servers and their load are pinned to different cores. The machine is shared, so
