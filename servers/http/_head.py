@@ -77,7 +77,12 @@ class Head:
         if not is_clean:
             name = next(name for name, value in fields if CONTROL.search(value))
             raise ValueError(f"the value of the header {name!r} holds a control character")
-        self.length = None if layout.length_at is None else _length(stripped[layout.length_at])
+        if layout.length_at is None:
+            self.length = None
+        elif (length := stripped[layout.length_at]).isdigit():
+            self.length = int(length)
+        else:
+            raise ValueError(f"Content-Length {length!r} is invalid")
         self.closes = self.bodiless = False
         self.dated, self.ordinary = layout.dated, not layout.dated
         self._block = b""
@@ -91,7 +96,7 @@ class Head:
         for at, (name, value) in enumerate(self.fields):
             match layout.lowered[at]:
                 case b"content-length":
-                    if _length(value) != self.length:
+                    if not value.isdigit() or int(value) != self.length:
                         raise ValueError(f"Content-Length {value!r} contradicts another")
                     if at == layout.length_at and self.status not in (101, 204, 205):
                         kept.append((name, value))
@@ -135,12 +140,6 @@ class Head:
         return Head(self.status, *fields)
 
 
-def _length(value: bytes) -> int:
-    if not value.isdigit():
-        raise ValueError(f"Content-Length {value!r} is invalid")
-    return int(value)
-
-
 def rendered(fields: Fields) -> bytes:
     return b"".join([b"%b: %b\r\n" % field for field in fields])
 
@@ -161,8 +160,8 @@ def _other_options(connection: bytes) -> list[bytes]:
     return [option for option in options if option.lower() not in (b"", b"close", b"keep-alive")]
 
 
-# A server sends the same few heads over and over.
-_known_head = lru_cache(256)(Head)
+# A server sends the same few heads over and over. To remember more slows heads that all differ.
+_known_head = lru_cache(32)(Head)
 
 
 def head_from_pairs(status: int, fields: Iterable[Any]) -> Head:

@@ -23,15 +23,20 @@ class Site:
         self.hidden = Hidden(settings.hidden)
         self.budget = Budget(settings.max_buffered)
         self.offers_pathsend = False
-        self._when_idle: list[Callable[[], object]] = []
+        self.awaiting_pause: dict[object, Callable[[], object]] = {}
+        self._is_turn_due = False
 
-    def once_apps_pause(self, callback: Callable[[], object]) -> None:
-        """Call back when the event loop next has a turn. All such calls share one trip."""
-        if not self._when_idle:
+    def once_apps_pause(self, owner: object, callback: Callable[[], object]) -> None:
+        """Call back when the event loop next has a turn. All such calls share one trip.
+
+        An owner that has no more need of it takes itself out of `awaiting_pause`.
+        """
+        if not self._is_turn_due:
+            self._is_turn_due = True
             self.tasks.soon(self._call_back)
-        self._when_idle.append(callback)
+        self.awaiting_pause[owner] = callback
 
     def _call_back(self) -> None:
-        callbacks, self._when_idle = self._when_idle, []
-        for callback in callbacks:
+        callbacks, self.awaiting_pause, self._is_turn_due = self.awaiting_pause, {}, False
+        for callback in callbacks.values():
             callback()

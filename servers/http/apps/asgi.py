@@ -152,7 +152,7 @@ class AppCall:
             # If it can, it goes out with the body: one write, and a 500 is still possible.
             self._head = head_from_pairs(message["status"], message.get("headers", ()))
             self._expected, self._trailers = _BODY, [] if message.get("trailers") else None
-            connection.shared.once_apps_pause(self._begin)
+            connection.shared.once_apps_pause(self, self._begin)
         elif kind == _TRAILERS:
             assert self._trailers is not None
             self._trailers += checked_trailers(message.get("headers", ()))
@@ -205,7 +205,9 @@ class AppCall:
     def _end(self, body: bytes) -> None:
         request = self._request
         if not self._begun:
-            request._connection.respond(request, self._head, body)
+            connection = request._connection
+            connection.respond(request, self._head, body)
+            connection.shared.awaiting_pause.pop(self, None)  # so that memory is used again at once
         elif self._trailers and self._sends_trailers():
             request._connection.end(request, body, self._trailers)
         else:

@@ -193,7 +193,7 @@ class Http2Connection(net.Receiver):
         if is_shared:
             if not self._held_since:
                 self._held_since = monotonic()
-                self.shared.once_apps_pause(self.flush_held)
+                self.shared.once_apps_pause(self, self.flush_held)
                 return True
             if monotonic() - self._held_since < _LONGEST_HOLD:
                 return True
