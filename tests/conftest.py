@@ -6,7 +6,6 @@ import os
 import shutil
 import signal
 import sys
-from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -96,15 +95,6 @@ def program():
         return path
 
     return find
-
-
-@pytest.fixture(scope="session")
-def shared():
-    """The folder of outside test material that may lie beside the checkout."""
-    folder = Path(__file__).resolve().parents[2] / "shared"
-    if not folder.is_dir():
-        pytest.skip("there is no shared/ folder beside the checkout")
-    return folder
 
 
 @pytest.fixture(params=["asyncio", "trio"])

@@ -1,11 +1,11 @@
 """`pipeflow check`."""
 
-import json
 import random
 from collections import Counter
 
 import pytest
 from click.testing import CliRunner
+from support.conformance import CASES
 from support.cures import STALLS, cure_in, cured, stall_of
 
 import pipeflow as pf
@@ -28,13 +28,10 @@ def test_the_papers_stalls_are_foreseen_with_their_cures(case):
     assert check(cured(case.spec, finding)) == []
 
 
-def test_it_warns_of_exactly_the_conformance_cases_that_stall(shared):
-    lines = (shared / "conformance" / "cases.jsonl").read_text().splitlines()
-    cases = [json.loads(line) for line in lines]
+def test_it_warns_of_exactly_the_conformance_cases_that_stall():
+    found = {case["id"]: verdict for case in CASES if (verdict := kinds(case["spec"]))}
 
-    found = {case["id"]: verdict for case in cases if (verdict := kinds(case["spec"]))}
-
-    assert found == {case["id"]: [("warning", "stall")] for case in cases if case.get("stall")}
+    assert found == {case["id"]: [("warning", "stall")] for case in CASES if case.get("stall")}
 
 
 @pytest.mark.parametrize("stage", ["xlate", "unique last", "duplicate 2", "split", "take 2"])

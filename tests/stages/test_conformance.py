@@ -1,20 +1,15 @@
-"""The outside conformance cases: all of them in this process, and a sample through the command."""
+"""The conformance cases: all of them in this process, and a sample through the command."""
 
 import io
-import json
 import subprocess
 import sys
 
 import pytest
+from support.conformance import CASES
 
 import pipeflow as pf
 
 SHARES = 4
-
-
-@pytest.fixture(scope="module")
-def cases(shared):
-    return list(map(json.loads, (shared / "conformance" / "cases.jsonl").read_text().splitlines()))
 
 
 def text_of(lines):
@@ -41,9 +36,9 @@ async def outcome(case, plain, stdin, monkeypatch):
 
 @pytest.mark.parametrize("share", range(SHARES))
 @pytest.mark.parametrize("plain", [False, True], ids=["fused", "plain"])
-async def test_every_case_gives_its_result(cases, share, plain, tmp_path, monkeypatch):
+async def test_every_case_gives_its_result(share, plain, tmp_path, monkeypatch):
     wrong = []
-    for case in cases[share::SHARES]:
+    for case in CASES[share::SHARES]:
         result = await outcome(case, plain, tmp_path / "stdin", monkeypatch)
         if result != expected(case):
             wrong.append(f"{case['id']}: {case['spec']}\n  {result!r}\n  not {expected(case)!r}")
@@ -51,9 +46,9 @@ async def test_every_case_gives_its_result(cases, share, plain, tmp_path, monkey
 
 
 @pytest.mark.parametrize("options", [[], ["--plain", "--backend", "trio"]], ids=["usual", "other"])
-def test_the_command_gives_the_same_results(cases, options):
-    stall = next(case for case in cases if case.get("stall"))
-    for case in [stall, *cases[len(options) :: 170]]:
+def test_the_command_gives_the_same_results(options):
+    stall = next(case for case in CASES if case.get("stall"))
+    for case in [stall, *CASES[len(options) :: 170]]:
         done = subprocess.run(
             [sys.executable, "-m", "pipeflow", "run", *options, case["spec"]],
             input=text_of(case["stdin"]),
