@@ -7,6 +7,11 @@ REPEATED := tests/core tests/embedding tests/http tests/cli \
 	--ignore tests/embedding/test_typing.py --ignore tests/core/test_auto_pool.py
 USUAL_MODE := -k 'not plain- and not plain] and not no-hand-off'
 
+# The central tests of the extras that those leave out.
+OF_EXTRAS := tests/admin tests/bench tests/test_logging.py tests/smtp/test_dkim.py \
+	tests/brokers/test_kafka.py tests/brokers/test_rabbitmq.py \
+	tests/redis/test_reading.py tests/redis/test_appending.py
+
 .PHONY: run test test-newest test-lowest lint bench soak clean
 
 run: $(VENV)/has-core
@@ -21,12 +26,12 @@ test-newest:
 	$(MAKE) test PYTHON="$$python" VENV=.venv-newest ARGS="$(REPEATED) $(ARGS)"
 	$(MAKE) test VENV=.venv-newest ARGS="$(REPEATED) $(USUAL_MODE) --eager-tasks $(ARGS)"
 
-# With every dependency at its declared floor. The further tests are those that use an extra.
+# With every dependency at its declared floor.
 test-lowest:
 	mkdir -p .venv-lowest
 	$(PYTHON) .ci/floors.py > .venv-lowest/floors.txt
 	PIP_CONSTRAINT=.venv-lowest/floors.txt $(MAKE) test VENV=.venv-lowest \
-		ARGS="$(REPEATED) tests/admin tests/bench tests/test_logging.py $(USUAL_MODE) $(ARGS)"
+		ARGS="$(REPEATED) $(OF_EXTRAS) $(USUAL_MODE) $(ARGS)"
 
 lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/ruff check .
@@ -46,7 +51,7 @@ bench: | $(BENCH_PYTHON)
 	micromamba create -q -y -p "$(CURDIR)/.venv-cpython-bench" -c conda-forge python=3.14
 
 soak: $(VENV)/has-test
-	$(BIN)/pytest -q tests/soak $(ARGS)
+	$(BIN)/pytest -q --every-case tests/soak $(ARGS)
 
 clean:
 	rm -rf $(VENV) .venv-* build *.egg-info

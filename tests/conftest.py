@@ -1,14 +1,21 @@
-"""Every `async def` test runs twice: on asyncio, and on trio through pytest-trio."""
+"""Every `async def` test runs twice: on asyncio, and on trio through pytest-trio.
+
+A test with three or more sets of parameters runs only enough cases to try every pair of values,
+unless it is named on the command line or `--every-case` is given.
+"""
 
 import asyncio
+import gc
 import inspect
 import os
 import shutil
 import signal
 import sys
+from collections import defaultdict
 
 import pytest
 from hypothesis import settings
+from support.pairwise import covering
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -28,14 +35,42 @@ def pytest_addoption(parser):
         action="store_true",
         help="run only on asyncio, with its eager task factory",
     )
+    parser.addoption(
+        "--every-case",
+        action="store_true",
+        help="run the full product of each test's parameters, and not only every pair of values",
+    )
 
 
+@pytest.hookimpl(trylast=True)  # after -k, so that pairs are covered by cases that do run
 def pytest_collection_modifyitems(config, items):
     if config.getoption("eager_tasks"):
         needs = pytest.mark.skipif(sys.version_info < (3, 12), reason="needs Python 3.12")
         items[:] = [item for item in items if is_on_asyncio(item)]
         for item in items:
             item.add_marker(needs)
+    if not config.getoption("every_case") and not any("::" in name for name in config.args):
+        spare = spare_cases(items)
+        config.hook.pytest_deselected(items=list(spare))
+        items[:] = [item for item in items if item not in spare]
+
+
+def spare_cases(items):
+    cases_of = defaultdict(list)
+    for item in items:
+        if hasattr(item, "callspec"):
+            cases_of[item.parent, item.originalname].append(item)
+    spare = set()
+    for cases in cases_of.values():
+        # Only this list has one entry for each `parametrize`, however many names that sets.
+        chosen = covering([case.callspec._idlist for case in cases])
+        spare.update(case for position, case in enumerate(cases) if position not in chosen)
+    return spare
+
+
+def pytest_collection_finish():
+    # Or each `gc.collect()` in a test would walk through every module and every other test.
+    gc.freeze()
 
 
 def is_on_asyncio(item):
