@@ -4,6 +4,7 @@ import errno
 import os
 import sqlite3
 import subprocess
+import sys
 import time
 from contextlib import closing
 from pathlib import Path
@@ -283,6 +284,18 @@ async def test_from_the_end_is_only_for_the_first_run(app, before):
     app.rotate("create")
     app.write()
     assert await resumed("follow fromend app.log", 5) == app.lines[before:-1]
+
+
+async def test_a_first_run_that_is_killed_at_its_first_line_has_saved_its_place(app):
+    app.write(5)
+    killed = (
+        "import os, pipeflow as pf; die = pf.map(lambda _: os.kill(os.getpid(), 9));"
+        "pf.checkpointed('follow app.log' | die, 'job').run_sync()"
+    )
+    assert (await anyio.run_process([sys.executable, "-c", killed], check=False)).returncode == -9
+    app.rotate("create")
+    app.write(5)
+    assert await resumed("follow app.log", 7) == app.lines[:7]
 
 
 async def test_a_log_whose_files_all_begin_alike_is_resumed_in_the_right_one(app):

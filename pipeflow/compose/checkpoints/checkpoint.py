@@ -175,6 +175,13 @@ class Checkpoint(Equipment):
         """Note a position that has no record of its own."""
         self.receipt(name, position).finish()
 
+    async def begin_at(self, io: IO[Any, Any], name: str, position: Any) -> None:
+        """Save a first position now, for a source that could not find its start again."""
+        self.reach(name, position)
+        while name in self._trails or self.is_saving:
+            self._due.give()
+            await io.wait(self._saved)
+
     async def wait_for_store(self, io: IO[Any, Any], most_keys: float = inf) -> None:
         """Wait until no save is under way, and at most `most_keys` are unsaved."""
         while self.is_saving or len(self.finished_keys) > most_keys:

@@ -19,19 +19,24 @@ class _Bookmark:
     def __init__(self, file: CheckpointFile) -> None:
         self._file = file
         self._lines = 0
+        self._has_place = False
 
     async def load(self, io: IO[Any, Any]) -> Mark | None:
         self._checkpoint = self._file.open(io)
         if (position := await self._checkpoint.position(io, _NAME)) is None:
             return None
+        self._has_place = True
         (file, finished, offset, lines), further = position
         return Mark(
             Fingerprint(*file), [Fingerprint(*f) for f in finished], offset, lines + further
         )
 
-    def begin_block(self, block: Block) -> None:
+    async def begin_block(self, io: IO[Any, Any], block: Block) -> None:
         (self._mark, lines), self._lines = block, 0
-        if not lines:
+        if not self._has_place:  # Without one, the next run would take no rotated file.
+            await self._checkpoint.begin_at(io, _NAME, (self._mark, 0))
+            self._has_place = True
+        elif not lines:
             self._checkpoint.reach(_NAME, (self._mark, 0))
 
     def admit(self, line: str) -> Receipt:

@@ -37,7 +37,7 @@ class Bookmark(Protocol):
 
     async def load(self, io: IO[Any, Any]) -> Mark | None: ...
 
-    def begin_block(self, block: Block) -> None: ...
+    async def begin_block(self, io: IO[Any, Any], block: Block) -> None: ...
 
 
 def ends_lines_as_ascii(encoding: str) -> bool:
@@ -81,7 +81,7 @@ class Follower:
                     await anyio.sleep(POLL_SECONDS)
                     continue
                 if bookmark:
-                    bookmark.begin_block(block)
+                    await bookmark.begin_block(io, block)
                 yield block[1]
                 self._decoder.check()
         finally:
