@@ -15,7 +15,7 @@ from pathlib import Path
 from support.processes import wait_until
 
 PAGE = Path(__file__).parents[2] / "docs" / "jobs.md"
-COUNT, BAD, STUCK = 200, 7, 120
+COUNT, SLOW, BAD, STUCK = 200, 3, 7, 120
 TOKENS, PER = 90_000, 0.25  # the page's minute, made short
 
 
@@ -34,7 +34,7 @@ class Service(ThreadingHTTPServer):
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         job, service = json.loads(self.rfile.read(int(self.headers["Content-Length"]))), self.server
-        if job["id"] >= STUCK:
+        if job["id"] == SLOW or job["id"] >= STUCK:
             service.was_killed.wait()
         with service.lock:
             now = time.monotonic()
@@ -61,7 +61,7 @@ def saved_answers(path):
     return None
 
 
-def test_the_job_keeps_its_order_and_resumes_after_a_kill(tmp_path):
+def test_the_job_keeps_its_order_and_repeats_nothing_that_finished_behind_a_slow_call(tmp_path):
     code = re.search(r"```python\n(.*?)```", PAGE.read_text(), re.S)[1]
     (tmp_path / "ask.py").write_text(code.replace("per=60", f"per={PER}"))
     jobs = [{"id": n, "prompt": f"p{n}", "max_tokens": 3000} for n in range(COUNT)]
@@ -74,7 +74,7 @@ def test_the_job_keeps_its_order_and_resumes_after_a_kill(tmp_path):
         try:
             with subprocess.Popen(**options) as first:
                 try:
-                    wait_until(lambda: saved_answers(tmp_path / "job.state") == STUCK - 1)
+                    wait_until(lambda: saved_answers(tmp_path / "job.state") == STUCK - 2)
                 finally:
                     first.kill()
                     first.wait()
@@ -86,6 +86,6 @@ def test_the_job_keeps_its_order_and_resumes_after_a_kill(tmp_path):
     assert list(map(json.loads, written)) == [
         {"id": n, "answer": f"P{n}"} for n in range(COUNT) if n != BAD
     ]
-    assert len([each for each in service.answered if each < STUCK]) == STUCK - 1
+    assert len([each for each in service.answered if SLOW != each < STUCK]) == STUCK - 2
     failed = (tmp_path / "failed.jsonl").read_text().splitlines()
     assert {json.loads(line)["record"]["id"] for line in failed} == {BAD}

@@ -146,6 +146,28 @@ def test_a_retry_costs_what_its_record_did(between):
     assert times == [0, 1]
 
 
+def test_a_retry_is_not_charged_as_a_later_and_cheaper_record():
+    times = []
+
+    async def call(text):
+        await anyio.sleep(0.25)
+        if text == "6":
+            times.append(anyio.current_time())
+            if len(times) == 1:
+                raise ConnectionError
+
+    calls = pf.pool(pf.map(call, retry=pf.Retry(delay=0)), 2)
+    on_a_fake_clock(pf.source([6, 1]) | pf.throttle(10, cost=int) | pf.map(str) | calls)
+    assert times == [0.25, 1.25]
+
+
+def test_a_retry_keeps_its_key_past_a_filter():
+    times = []
+    flow = pf.source("ab") | pf.throttle(1, key=str) | pf.filter(bool)
+    on_a_fake_clock(flow | pf.pool(fails_once(times), 2))
+    assert sorted(times) == [0, 0, 1, 1]
+
+
 async def test_a_record_that_is_put_aside_keeps_its_receipt_and_a_bad_one_fails_alone():
     async with pf.throttle(1, per=0.05, key=first).service() as service:
         results = []

@@ -77,7 +77,7 @@ class Rate:
     offset: float | None = None  # of the clock that its times are on
     slack: float = 0.0  # seconds for which a cost is counted beyond `per`
     last_used: float = -inf
-    last_charge: Charge = None, 1
+    largest: float = 0  # of the costs so far
 
     def charge(self, record: Any) -> Charge:
         key = None
@@ -88,6 +88,8 @@ class Rate:
         cost = self.cost(record)
         try:
             if 0 <= cost <= self.count:
+                if cost > self.largest:
+                    self.largest = float(cost)
                 return key, cost if type(cost) is int else float(cost)
         except TypeError:
             raise TypeError(f"a cost is a number, not a {type(cost).__name__}") from None

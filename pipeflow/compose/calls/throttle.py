@@ -141,8 +141,7 @@ class _Gate:
     def admit(self, record: Any) -> Any:
         """The record, or something that gives it when awaited."""
         if (meter := self._only) is not None:
-            rate = meter.rate
-            rate.last_charge = self._latest[0].charge = charge = rate.charge(record)
+            self._latest[0].charge = charge = meter.rate.charge(record)
             if meter.try_to_spend(charge):
                 return record
             return self._wait(record, [(meter, charge)])
@@ -154,8 +153,8 @@ class _Gate:
         return [(meter, meter.rate.charge(record)) for meter in self._meters]
 
     def _note(self, charges: list[tuple[Meter, Charge]]) -> None:
-        for latest, (meter, charge) in zip(self._latest, charges, strict=True):
-            meter.rate.last_charge = latest.charge = charge
+        for latest, (_, charge) in zip(self._latest, charges, strict=True):
+            latest.charge = charge
 
     async def _wait(self, record: T, charges: list[tuple[Meter, Charge]]) -> T:
         await spend_together(charges)
@@ -265,12 +264,17 @@ class ThrottlesBefore:
     def __init__(self, io: IO[Any, Any], node: Node) -> None:
         # With each, what it last charged; or None, if it saw the very records that the stage does.
         self._meters: dict[Rate, tuple[Meter, _Latest | None]] = {}
-        is_next_to = True
+        # An executor reads ahead only outside a pool.
+        reads_ahead = node.call.delay is Delay.MAYBE_ANY
+        is_same, is_in_step = True, node.call.delay is Delay.NONE or (reads_ahead and in_pool(io))
         for call in upstream(io, node):
             if not _is_throttle(call):
-                is_next_to = False
+                is_same &= call.declaration.selects
+                is_in_step &= call.delay is Delay.NONE
             elif (rate := call.args[0]) not in self._meters:
-                self._meters[rate] = Meter(io, rate), None if is_next_to else _latest(io, rate)
+                # Once a record has been delayed, the throttle's latest is some other.
+                latest = _latest(io, rate) if is_in_step else _Latest()
+                self._meters[rate] = Meter(io, rate), None if is_same else latest
 
     def __bool__(self) -> bool:
         return bool(self._meters)
@@ -282,10 +286,14 @@ class ThrottlesBefore:
         """
         share = FIRST_LATE_SHARE if is_first else LATE_SHARE
         for rate, (meter, latest) in self._meters.items():
-            if latest is not None:
-                key = (latest.charge or rate.last_charge)[0]
+            if rate.key is None:
+                key = None
+            elif latest is None:
+                key = rate.key(record)
+            elif latest.charge is not None:
+                key = latest.charge[0]
             else:
-                key = None if rate.key is None else rate.key(record)
+                continue
             rate.slack = min(SLACK, LATE_SHARE * rate.per / 3)
             meter.postpone(key, began, min(seconds, share * rate.per, MAX_LATE))
 
@@ -293,11 +301,14 @@ class ThrottlesBefore:
         """For one call on these records."""
         found: list[tuple[Meter, Charge]] = []
         for rate, (meter, latest) in self._meters.items():
-            if latest is not None:
-                found.append((meter, latest.charge or rate.last_charge))
-                continue
-            costs: dict[Hashable, float] = {}
-            for key, cost in map(rate.charge, records):
-                costs[key] = min(costs.get(key, 0) + cost, rate.count) if rate.cost else 1
-            found += [(meter, charge) for charge in costs.items()]
+            if latest is None:
+                costs: dict[Hashable, float] = {}
+                for key, cost in map(rate.charge, records):
+                    costs[key] = min(costs.get(key, 0) + cost, rate.count) if rate.cost else 1
+                found += [(meter, charge) for charge in costs.items()]
+            elif latest.charge is not None:
+                found.append((meter, latest.charge))
+            elif rate.key is None:  # What they cost is not known, but it was no more than this.
+                most = min(rate.largest * len(records), rate.count) if rate.cost else 1
+                found.append((meter, (None, most)))
         return found
