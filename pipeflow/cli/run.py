@@ -139,9 +139,9 @@ def run(
         pipeflow run '< app.log | locate /ERROR/ | count lines | console'
 
     The exit status is 0 for success, 1 if a stage failed, 2 for a bad specification, 3 for a
-    stall, and 75 if a lock was not granted in time. SIGTERM stops the sources and finishes what
-    was read; the status is 143 if that cut the input short. SIGUSR1 shows what each stage is
-    doing.
+    stall, and 75 if a lock was not granted in time or --checkpoint left an unended line for the
+    next run. SIGTERM stops the sources and finishes what was read; the status is 143 if that cut
+    the input short. SIGUSR1 shows what each stage is doing.
     """
     if checkpoint is not None:
         from ..stages.files.resuming import checkpointed
@@ -219,6 +219,8 @@ def _execute(
         sys.exit(os.EX_TEMPFAIL if timed_out else FAILED)
     if program.cut_by is not None:
         sys.exit(_BY_SIGNAL + program.cut_by)
+    if program.has_left_input:
+        sys.exit(os.EX_TEMPFAIL)
 
 
 def _reader_has_gone() -> bool:

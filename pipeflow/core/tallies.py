@@ -7,13 +7,14 @@ from contextlib import contextmanager
 class Tally:
     """That of one row of `run.counts()`, which all the copies of a stage share."""
 
-    __slots__ = ("_kept", "failed", "retries", "retrying", "skipped")
+    __slots__ = ("_kept", "failed", "left", "retries", "retrying", "skipped")
 
     def __init__(self) -> None:
         self.failed = 0  # records
         self.retries = 0  # calls
         self.retrying = 0  # records, now
         self.skipped = 0  # records that an earlier run had finished
+        self.left = 0  # records that a later run is to take
         self._kept: dict[Callable[[], int], None] = {}
 
     @property

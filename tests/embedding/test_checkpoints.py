@@ -345,6 +345,13 @@ async def test_half_a_line_is_not_a_record(state, reader, caplog):
     assert await pf.checkpointed(reader, state).collect() == ["second", "third"]
 
 
+def test_the_command_does_not_report_success_while_a_line_is_left(state):
+    for text, status, shown in ("a\nb", os.EX_TEMPFAIL, "a\n"), ("a\nb\n", 0, "b\n"):
+        state.with_name("a.log").write_text(text)
+        done = command("< a.log | console")
+        assert (done.returncode, done.stdout) == (status, shown)
+
+
 @pytest.mark.parametrize("reader", ["< a.log", "glob *.log | getfiles"])
 async def test_the_last_line_of_a_file_at_rest_needs_no_line_end_and_may_yet_grow(state, reader):
     log = state.with_name("a.log")

@@ -105,6 +105,7 @@ class Counts:
                 file=name,
                 cure=f"end the line, or run again once the file is {STILL_SECONDS:g} s old",
             )
+            self.checkpoint.tally.left += 1
             return False
         for counter in self.counters.values():
             counter.expect_unended()
