@@ -61,6 +61,9 @@ _SINKS = {
 @option_once("--auth-file", type=FILE, help="Who may log in: see `pipeflow password`.")
 @option_once("--aliases", type=FILE, help="Lines of name: address, as in /etc/aliases.")
 @option_once("--recipients", type=FILE, help="The only addresses that there are at a --domain.")
+@option_once(
+    "--pickup", type=PATH, metavar="DIR", help="Where sendmail leaves mail if this is down."
+)
 @click.option("--max-size", type=SIZE, default="64m", help="The largest message.")
 @click.option("--max-recipients", type=click.IntRange(1), default=MAX_RECIPIENTS)
 @click.option("--timeout", type=DURATION, default="5m", help="Drop a client that is this silent.")
@@ -115,6 +118,7 @@ def command(settings: Settings, to: str | None, **options: Any) -> None:
             # With a relay, --processes counts its connections, and must not hold clients up.
             processes=settings.processes if to is None else None,
             scratch=scratch,
+            pickup=options["pickup"],
             access_log=options["access_log"],
             alongside=alongside,
         )

@@ -1,6 +1,6 @@
 """`pipeflow sendmail`: what cron, PHP and mail clients run. It hands a message to a receiver.
 
-It imports only the standard library, since a program may run it once for each message.
+It loads nothing but the standard library, since a program may run it once for each message.
 """
 
 import email.utils
@@ -16,8 +16,12 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import BinaryIO
 
+from ._dropping import Letter, drop, is_prepared
+
 VARIABLE = "PIPEFLOW_SENDMAIL_TO"
 DEFAULT_SERVER = "127.0.0.1:2525"
+PICKUP_VARIABLE = "PIPEFLOW_SENDMAIL_PICKUP"
+DEFAULT_PICKUP = "/var/spool/pipeflow-pickup"
 TIMEOUT = 300.0
 RESTART = 3.0  # How long to wait for a receiver that is not listening, as it may be restarting.
 MAX_SIZE = 1 << 30  # The receiver has a lower limit of its own.
@@ -26,7 +30,8 @@ USAGE = f"""Usage: pipeflow sendmail [OPTIONS] [RECIPIENT]... < MESSAGE
 
   Hand a message to the receiver at {VARIABLE}: HOST:PORT or a socket's
   path, by default {DEFAULT_SERVER}. A link to pipeflow that is named sendmail
-  does the same.
+  does the same. While the receiver is down, mail waits in its --pickup
+  directory: {PICKUP_VARIABLE}, or {DEFAULT_PICKUP}.
 
 Options:
   -t           Send to those in To, Cc and Bcc too.
@@ -55,16 +60,20 @@ class Failure(Exception):
 def main(arguments: Sequence[str], name: str = "sendmail") -> int:
     try:
         return _run(arguments, name)
-    except Failure as failure:
-        status, why = failure.args
-    except smtplib.SMTPResponseException as refusal:
-        status, why = _refused(refusal.smtp_code, refusal.smtp_error, os.EX_UNAVAILABLE).args
-    except OSError as error:
-        status, why = os.EX_TEMPFAIL, f"the mail may not have been sent: {error.strerror or error}"
+    except (Failure, OSError) as error:
+        status, why = _as_failure(error).args
     except KeyboardInterrupt:
         return 130
     print(f"{name}: {why}", file=sys.stderr)
     return int(status)
+
+
+def _as_failure(error: Failure | OSError) -> Failure:
+    if isinstance(error, Failure):
+        return error
+    if isinstance(error, smtplib.SMTPResponseException):
+        return _refused(error.smtp_code, error.smtp_error, os.EX_UNAVAILABLE)
+    return Failure(os.EX_TEMPFAIL, f"the mail may not have been sent: {error.strerror or error}")
 
 
 def _run(arguments: Sequence[str], name: str) -> int:
@@ -84,7 +93,7 @@ def _run(arguments: Sequence[str], name: str) -> int:
     elif options.get("-q", "")[:1].isdigit():
         pass  # An interval for running the queue, which the relay does by itself.
     elif "-q" in options or mode == "p":
-        with closing(_connect()) as client:
+        with closing(_connect(_receiver(), RESTART)) as client:
             _ask_about_queue(client, "LIST" if mode == "p" else "RETRY")
     elif mode == "s":
         _pass_through()
@@ -105,58 +114,84 @@ def _submit(options: dict[str, str], to: list[str], dot_ends: bool, *, check_onl
     given = options.get("-f", user).strip()
     sender = "" if given in ("", "<>") else next(iter(_addresses([given], os.EX_USAGE)), "")
     # All of it is read first: a cron job may take hours to write it.
-    fields, body = ([], b"") if check_only else _parts(_read(sys.stdin.buffer, dot_ends))
+    text = b"" if check_only else _read(sys.stdin.buffer, dot_ends)
     if "-t" in options:
-        to += _recipients_in(fields)
+        to += _recipients_in(_parts(text)[0])
         if not to:
             raise Failure(os.EX_DATAERR, "the header has no recipient in To, Cc or Bcc")
-    with closing(_connect()) as client:
-        host = (
-            (client.helo_resp or client.ehlo_resp or b"localhost")
-            .split()[0]
-            .decode(errors="replace")
-        )
-        sender, user, *to = (a if "@" in a or not a else f"{a}@{host}" for a in (sender, user, *to))
-        name = options.get("-F", "" if "-f" in options else full_name)
-        text = _header(fields, name, sender or user, host) + b"\r\n" + body
-        refusals = _send(client, sender, list(dict.fromkeys(to)), None if check_only else text)
-        with suppress(OSError):  # The mail is safe, whatever happens now.
-            client.quit()
-    for refusal in refusals[:-1]:
-        print(f"sendmail: {refusal.args[1]}", file=sys.stderr)
-    if refusals:
-        raise refusals[-1]
+    name = options.get("-F", "" if "-f" in options else full_name)
+    date, id = email.utils.formatdate(localtime=True), os.urandom(12).hex()
+    letter, pickup = (
+        Letter(sender, user, name, date, id, to, text),
+        None if check_only else _pickup(),
+    )
+    failures = hand_over(letter, _receiver(), 0 if pickup else RESTART, check_only=check_only)
+    if pickup and letter.to and failures[-1].args[0] == os.EX_TEMPFAIL:
+        try:
+            drop(letter, pickup)
+            failures.pop()
+        except OSError as error:
+            why = f"cannot keep the mail in {pickup}: {error.strerror}"
+            failures.append(Failure(os.EX_TEMPFAIL, why))
+    for failure in failures[:-1]:
+        print(f"sendmail: {failure.args[1]}", file=sys.stderr)
+    if failures:
+        raise failures[-1]
     return os.EX_OK
 
 
-def _send(client: smtplib.SMTP, sender: str, to: list[str], text: bytes | None) -> list[Failure]:
-    """Returns the refusals of those who will never get it. One that may pass stops it for all."""
+def hand_over(
+    letter: Letter, where: str, patience: float, *, check_only: bool = False
+) -> list[Failure]:
+    """Returns what went wrong. `letter.to` is left with those who have had no verdict."""
+    failures: list[Failure] = []
+    try:
+        with closing(_connect(where, patience)) as client:
+            greeting = client.helo_resp or client.ehlo_resp or b"localhost"
+            host = greeting.split()[0].decode(errors="replace")
+            letter.to[:] = dict.fromkeys(_at(host, address) for address in letter.to)
+            text = None if check_only else _text_of(letter, host)
+            while letter.to:
+                count, refusals = _send(client, _at(host, letter.sender), letter.to, text)
+                del letter.to[:count]
+                failures += refusals
+            with suppress(OSError):  # The mail is safe, whatever happens now.
+                client.quit()
+    except (Failure, OSError) as error:
+        failures.append(_as_failure(error))
+    return failures
+
+
+def _send(
+    client: smtplib.SMTP, sender: str, to: list[str], text: bytes | None
+) -> tuple[int, list[Failure]]:
+    """One transaction. Returns how many of `to` it has settled, and the refusals among them.
+
+    A refusal that may pass is raised, and so stops it for all.
+    """
     declared = [f"SIZE={len(text)}"] if text and client.has_extn("size") else []
     # BODY=8BITMIME is not declared, since a next hop that lacks it would then mean a bounce.
     if not (sender + "".join(to)).isascii():
         client.command_encoding = "utf-8"
         declared.append("SMTPUTF8")
-    refusals: list[Failure] = []
-    while to:
-        code, reply = client.docmd("MAIL", " ".join([f"FROM:<{sender}>", *declared]))
-        if code != 250:
-            raise _refused(code, reply, os.EX_DATAERR)
-        accepted = 0
-        while to:
-            code, reply = client.docmd("RCPT", f"TO:<{to[0]}>")
-            if code == 452 and accepted:
-                break  # The rest go in another transaction.
-            about = f"{to.pop(0)}: "
-            if code < 300:
-                accepted += 1
-            elif code >= 500:
-                refusals.append(_refused(code, reply, os.EX_NOUSER, about))
-            else:
-                raise _refused(code, reply, os.EX_NOUSER, about)
-        code, reply = client.data(text) if accepted and text else client.rset()
-        if code != 250:
-            raise _refused(code, reply, os.EX_DATAERR)
-    return refusals
+    code, reply = client.docmd("MAIL", " ".join([f"FROM:<{sender}>", *declared]))
+    if code != 250:
+        raise _refused(code, reply, os.EX_DATAERR)
+    accepted, refusals = 0, []
+    for address in to:
+        code, reply = client.docmd("RCPT", f"TO:<{address}>")
+        if code == 452 and accepted:
+            break  # The rest go in another transaction.
+        if code < 300:
+            accepted += 1
+        elif code >= 500:
+            refusals.append(_refused(code, reply, os.EX_NOUSER, f"{address}: "))
+        else:
+            raise _refused(code, reply, os.EX_NOUSER, f"{address}: ")
+    code, reply = client.data(text) if accepted and text else client.rset()
+    if code != 250:
+        raise _refused(code, reply, os.EX_DATAERR)
+    return accepted + len(refusals), refusals
 
 
 def _refused(code: int, reply: bytes | str, status: int, about: str = "") -> Failure:
@@ -219,19 +254,24 @@ def _addresses(lists: Sequence[str], status: int) -> list[str]:
     return found
 
 
-def _header(fields: list[re.Match[bytes]], full_name: str, author: str, host: str) -> bytes:
-    """With what it lacks, and without the blind copies."""
+def _text_of(letter: Letter, host: str) -> bytes:
+    """With what the header lacks, and without the blind copies."""
+    (fields, body), author = _parts(letter.text), _at(host, letter.sender or letter.user)
     names, added = {field[1].lower() for field in fields}, []
     if b"from" not in names:
-        name = " ".join(os.fsencode(full_name).decode(errors="replace").split())
+        name = " ".join(os.fsencode(letter.full_name).decode(errors="replace").split())
         shown = email.utils.formataddr((name, "-")).removesuffix("-").removesuffix("<->")
         added.append(f"From: {shown}<{author}>" if shown else f"From: {author}")
     if b"date" not in names:
-        added.append(f"Date: {email.utils.formatdate(localtime=True)}")
+        added.append(f"Date: {letter.date}")
     if b"message-id" not in names:
-        added.append(f"Message-ID: <{os.urandom(12).hex()}@{host}>")
+        added.append(f"Message-ID: <{letter.id}@{host}>")
     kept = [field[0] for field in fields if field[1].lower() not in (b"bcc", b"resent-bcc")]
-    return b"".join([*kept, *(f"{line}\r\n".encode() for line in added)])
+    return b"".join([*kept, *(f"{line}\r\n".encode() for line in added), b"\r\n", body])
+
+
+def _at(host: str, address: str) -> str:
+    return address if "@" in address or not address else f"{address}@{host}"
 
 
 def _account() -> tuple[str, str]:
@@ -245,13 +285,23 @@ def _account() -> tuple[str, str]:
 # The receiver
 
 
-def _dial() -> socket.socket:
-    where = os.environ.get(VARIABLE) or DEFAULT_SERVER
+def _receiver() -> str:
+    return os.environ.get(VARIABLE) or DEFAULT_SERVER
+
+
+def _pickup() -> str | None:
+    """The usual directory is only for the usual receiver: mail must never go to another's."""
+    usual = DEFAULT_PICKUP if _receiver() == DEFAULT_SERVER else ""
+    directory = os.environ.get(PICKUP_VARIABLE) or usual
+    return directory if is_prepared(directory) else None
+
+
+def _dial(where: str, patience: float) -> socket.socket:
     found = re.fullmatch(r"\[?([\w.:%-]+?)\]?:([0-9]{1,5})", where)
     is_path = "/" in where or where.startswith("unix:") or (not found and os.path.exists(where))
     if not is_path and not (found and 0 < int(found[2]) < 65536):
         raise Failure(os.EX_CONFIG, f"{VARIABLE} is HOST:PORT or a socket's path, not {where!r}")
-    deadline = time.monotonic() + RESTART
+    deadline = time.monotonic() + patience
     while True:
         try:
             if found and not is_path:
@@ -262,16 +312,16 @@ def _dial() -> socket.socket:
                 return sock.dup()
         except OSError as error:
             absent = isinstance(error, (ConnectionRefusedError, FileNotFoundError))
-            if not absent or time.monotonic() > deadline:
+            if not absent or time.monotonic() >= deadline:
                 status = os.EX_NOPERM if isinstance(error, PermissionError) else os.EX_TEMPFAIL
                 what = f"cannot reach the mail server at {where} ({VARIABLE})"
                 raise Failure(status, f"{what}: {error.strerror or error}") from None
             time.sleep(0.1)
 
 
-def _connect() -> smtplib.SMTP:
+def _connect(where: str, patience: float) -> smtplib.SMTP:
     client = smtplib.SMTP(local_hostname="localhost")  # Its own default would ask DNS.
-    client.sock = _dial()
+    client.sock = _dial(where, patience)
     try:
         code, reply = client.getreply()
         if code != 220:
@@ -304,7 +354,7 @@ def _pass_through() -> None:
             sock.shutdown(socket.SHUT_WR)
 
     try:
-        sock = _dial()
+        sock = _dial(_receiver(), RESTART)
     except Failure:
         os.write(1, b"421 4.3.2 The mail server cannot be reached\r\n")
         raise

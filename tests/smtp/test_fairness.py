@@ -3,6 +3,7 @@
 import threading
 import time
 
+import anyio
 import pytest
 from support.smtp import drain, entries, fill, mail, next_hop
 from support.smtp_claims import exchange, relay
@@ -18,18 +19,71 @@ def arrived(hop, address):
     return any(address in names for _, names, _ in hop.received)
 
 
+@pytest.fixture
+def impatient(monkeypatch):
+    for module in "shares", "queue":
+        monkeypatch.setattr(f"pipeflow.servers.smtp._relay.{module}.SLOW", 0.15)
+        monkeypatch.setattr(f"pipeflow.servers.smtp._relay.{module}.LATE", 0.05)
+
+
 @pytest.mark.parametrize(
-    ("processes", "domains"), [(None, 1), (8, 1), (2, 1), (None, 4), ("auto", 1)]
+    ("processes", "domains", "stuck"),
+    [(None, 1, 4), (8, 1, 4), (2, 1, 2), (None, 4, 16), ("auto", 1, 1), (4, 6, 4), (2, 3, 2)],
 )
-async def test_mail_goes_at_once_while_other_domains_do_not_answer(tmp_path, processes, domains):
-    fill(tmp_path, *(mail(to=f"{n}@slow{n % domains}.test") for n in range(200)))
+async def test_mail_goes_while_other_domains_do_not_answer(
+    tmp_path, impatient, processes, domains, stuck
+):
+    fill(tmp_path, *(mail(to=f"{n}@slow{n % domains}.test") for n in range(40)))
     done = threading.Event()
     with next_hop(lambda command: "@slow" in command and done.wait(30) and None) as hop:
         async with smtp.relay(tmp_path, hop.to, processes=processes) as running:
-            await until(lambda: hop.count("RCPT") >= {2: 1, "auto": 1}.get(processes, 4 * domains))
+            await until(lambda: hop.count("RCPT") >= stuck)
             fill(tmp_path, *(mail(to=f"{n}@quick.test") for n in range(20)))
             await until(lambda: running.tally.delivered == 20)
-            assert processes in (None, "auto") or hop.count("CONNECT") <= processes
+            assert processes in (None, "auto") or hop.open_connections <= processes
+            done.set()
+            await until(lambda: running.tally.delivered == 60)
+    assert (len(hop.received), running.tally.deferred) == (60, 0)
+
+
+@pytest.mark.parametrize("stalls_at", ["RCPT", "."])
+async def test_a_quick_domain_that_turns_slow_gives_way_unless_it_has_the_text(
+    tmp_path, impatient, stalls_at
+):
+    def script(command):
+        if command.startswith(stalls_at) and "quick" not in command and turned.is_set():
+            stuck.append(command)
+            done.wait(30)
+
+    turned, done, stuck = threading.Event(), threading.Event(), []
+    fill(tmp_path, mail())
+    with next_hop(script) as hop:
+        async with smtp.relay(tmp_path, hop.to, processes=3) as running:
+            await until(lambda: running.tally.delivered == 1)
+            turned.set()
+            fill(tmp_path, *(mail(to=f"{n}@y.test") for n in range(10)))
+            await until(lambda: len(stuck) >= 3)
+            fill(tmp_path, mail(to="a@quick.test"))
+            if stalls_at == "RCPT":
+                await until(lambda: arrived(hop, "a@quick.test"))
+            else:
+                await anyio.sleep(0.4)  # Long enough for a mistake, which would be a second copy.
+            done.set()
+            await until(lambda: running.tally.delivered == 12)
+    assert (len(hop.received), running.tally.deferred) == (12, 0)
+
+
+async def test_one_stuck_message_does_not_hold_up_its_domain_however_long_it_takes(
+    tmp_path, impatient
+):
+    fill(tmp_path, mail(to="slow@y.test"))
+    done = threading.Event()
+    with next_hop(lambda command: "slow" in command and done.wait(30) and None) as hop:
+        async with smtp.relay(tmp_path, hop.to, processes=2) as running:
+            await until(lambda: hop.count("RCPT"))
+            await anyio.sleep(0.3)  # It is now slow.
+            fill(tmp_path, *(mail() for _ in range(10)))
+            await until(lambda: running.tally.delivered == 10)
             done.set()
 
 

@@ -310,7 +310,7 @@ async def test_a_slow_message_holds_up_only_its_own_process(tmp_path):
     fill(tmp_path, mail(to="slow@y.test"), *numbered(30))
     done = threading.Event()
     with next_hop(lambda command: "slow" in command and done.wait(10) and None) as hop:
-        async with smtp.relay(tmp_path, hop.to, processes=4) as relay:
+        async with smtp.relay(tmp_path, hop.to, processes=2) as relay:
             await until(lambda: relay.tally.delivered == 30)
             done.set()
     assert (len(hop.received), entries(tmp_path)) == (31, [])

@@ -114,6 +114,11 @@ class NextHop(socketserver.ThreadingTCPServer):
         return sum(said.startswith(command) for said in self.commands)
 
     @property
+    def open_connections(self):
+        """Those that the client has not closed, though a script may still be stalling them."""
+        return sum(map(_is_open, list(self.sockets)))
+
+    @property
     def bodies(self):
         return [body for _, _, body in self.received]
 
@@ -128,6 +133,13 @@ class NextHop(socketserver.ThreadingTCPServer):
     def handle_error(self, request, client_address):
         if not isinstance(sys.exception(), OSError):
             raise
+
+
+def _is_open(sock):
+    try:
+        return bool(sock.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT))
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
 
 
 class _Conversation(socketserver.BaseRequestHandler):

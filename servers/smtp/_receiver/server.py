@@ -27,6 +27,7 @@ from .._message import Message
 from .._protocol.policy import MAX_RECIPIENTS, MAX_SIZE, Policy
 from ..stages import maildir, mbox, spool
 from .directory import Aliases
+from .pickup import picking_up
 from .session import LoginHook, ReceiverSettings, RecipientHook, session
 
 PORT = 2525
@@ -110,6 +111,7 @@ async def serve(
     timeout: float = ReceiverSettings.timeout,
     processes: int | Literal["auto"] | None = None,
     scratch: str | os.PathLike[str] | None = None,
+    pickup: str | os.PathLike[str] | None = None,
     access_log: bool = False,
     alongside: pf.Flow[Any, Any] | None = None,
     grace: float | None = 30.0,
@@ -132,6 +134,7 @@ async def serve(
         tls: Offer STARTTLS; or, on a `tls` endpoint or with `implicit_tls`, speak nothing else.
         processes: Clients served at once, or "auto". By default the pool grows as needed.
         scratch: The directory for messages over 1 MiB while they are in the pipeline.
+        pickup: A directory in which any user's `sendmail` may leave mail while this is down.
         alongside: Another pipeline, such as `relay_pipeline`, that starts and stops with this one.
 
     Raises `ValueError` for bad settings and `OSError` if it cannot listen. Hooks may be async.
@@ -166,6 +169,8 @@ async def serve(
         refusal=f"421 {policy.hostname} Too many connections, try again later\r\n".encode(),
     ) as listener:
         whole = tcplisten(listener) | rest
+        if pickup is not None:
+            whole = pf.pipe(whole, picking_up(pickup, listener.endpoints, policy))
         if alongside is not None:
             whole = pf.pipe(whole, alongside)
         async with whole.start(plain=plain, show_records=False, on_timeout="log") as run:

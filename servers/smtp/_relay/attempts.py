@@ -3,7 +3,7 @@
 import json
 import math
 import sqlite3
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from pipeflow.extend import Logger
@@ -78,12 +78,26 @@ class ClaimedMessage(FailureHandler):
     delivery: Delivery | None = None  # How far the `smtp` stage has got with it.
     began: float = math.inf  # When that stage had a connection for it, by the monotonic clock.
     is_slow: bool = False
+    known_slow: bool = False  # Whether it went into the pipeline as slow mail.
+    hang_up: Callable[[], None] | None = None  # Breaks the connection, while it has one.
+    is_put_off: bool = False
     result: str = "delivered"  # What was recorded.
 
     @property
     def weight(self) -> int:
         """The bytes of it that are in memory."""
         return 0 if self.message.large else self.message.size
+
+    def put_off(self) -> bool:
+        """Take its connection away, unless the next hop may have it. Returns whether it did."""
+        if (
+            self.hang_up
+            and self.delivery
+            and not (self.delivery.committed or self.delivery.outcomes)
+        ):
+            self.is_put_off = True
+            self.hang_up()
+        return self.is_put_off
 
     def is_recalled(self) -> bool:
         """Whether an operator has deleted, held or changed the message since it was claimed."""

@@ -181,6 +181,10 @@ class HopConnection(net.Receiver):
         self._connection.abort()
         self._uncount()
 
+    def hang_up(self) -> None:
+        """Make the delivery that is under way fail, from outside the stage that awaits it."""
+        self._break(ConnectionAbortedError("the connection is wanted for other mail"))
+
     async def finish(self) -> None:
         """Say goodbye, and give the next hop a moment to answer (RFC 5321 §4.1.1.10)."""
         self.quit()

@@ -174,12 +174,17 @@ class RouteQueue:
         if (shares := self._shares) is None:
             return set()
         now = time.monotonic()
-        for claim in [claim for claim in self._open if now - claim.began >= LATE]:
-            self._prompt.discard(claim)
-            if now - claim.began >= SLOW and not claim.is_slow:
+        late = [claim for claim in self._open if now - claim.began >= LATE]
+        self._prompt.difference_update(late)
+        for claim in [claim for claim in late if now - claim.began >= SLOW]:
+            lane = self._lanes[claim.destination]
+            # Where slow mail has one connection, a single message must not use it up for a domain.
+            if not (claim.is_slow or lane.open == shares.for_slow == 1):
                 claim.is_slow = True  # Once only: the domain's other mail may show it to be quick.
                 shares.note(claim.destination, now - claim.began)
-                self._review(self._lanes[claim.destination])
+                self._review(lane)
+            if len(late) >= shares.connections > 1 and not claim.known_slow and claim.put_off():
+                shares.put_off.add(claim.message.id)
         slow = [lane for lane in self._lanes.values() if lane.name in shares.slow]
         self._slow_room = shares.slow_window - sum(lane.open + len(lane.ready) for lane in slow)
         return shares.slow
@@ -196,7 +201,9 @@ class RouteQueue:
             return None
         lane.open += 1
         self._open.add(claim)
-        if not (shares and lane.name in shares.slow):
+        if shares and (lane.name in shares.slow or claim.message.id in shares.put_off):
+            claim.known_slow = True
+        else:
             self._prompt.add(claim)
         self._review(lane)
         self._dealt += 1
@@ -231,6 +238,8 @@ class RouteQueue:
         self._prompt.discard(claim)
         if self._shares and (seconds := time.monotonic() - claim.began) >= 0:
             self._shares.note(claim.destination, seconds)
+            if not claim.is_put_off:
+                self._shares.put_off.discard(claim.message.id)
         lane = self._lanes[claim.destination]
         lane.open -= 1
         self._review(lane)

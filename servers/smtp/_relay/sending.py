@@ -175,7 +175,7 @@ class Sender:
         if claim is not None:
             if claim.is_recalled():
                 raise Withdrawn
-            claim.began = time.monotonic()
+            claim.began, claim.hang_up = time.monotonic(), connection.hang_up
         known = len(delivery.outcomes)
         try:
             await connection.deliver(delivery)
@@ -184,6 +184,8 @@ class Sender:
             raise
         except (OSError, ProtocolError) as error:
             connection.abort()
+            if claim is not None and claim.is_put_off:
+                raise Withdrawn from None
             if not (fresh or delivery.committed):
                 return False  # A kept connection may have died unnoticed, and that is no attempt.
             delivery.note_refusals(connection.last_replies)
@@ -194,6 +196,9 @@ class Sender:
             # A hop may hang up as it refuses one recipient. Then the others get a new connection.
             if delivery.committed or len(delivery.outcomes) == known:
                 delivery.break_off(reason_for(error), dot_sent=connection.dot_sent)
+        finally:
+            if claim is not None:
+                claim.hang_up = None
         return len(delivery.outcomes) == len(delivery.message.recipients)
 
     async def _connect(self, *, may_yield: bool) -> HopConnection:

@@ -2,6 +2,8 @@
 
 A destination that has been quick may use them all. One that is not known yet may use half. Those
 that have been slow have one key in the pool, and so between them always leave a connection free.
+If deliveries that nobody knew to be slow have taken every connection, they are put off, and sent
+again under that key.
 """
 
 from collections.abc import Hashable
@@ -33,12 +35,14 @@ class Shares:
         self._processes = processes
         size = MAX_AUTO_PROCESSES if processes == "auto" else processes or PROCESSES
         self.for_prompt = size if processes is None else _UNLIMITED
-        self._for_unknown = max(size // 2, 1)
-        self._for_slow = size if processes is None else max(size - 1, 1)
+        self.connections = MAX_PROCESSES if processes is None else size
+        self.for_slow = size if processes is None else max(size - 1, 1)
+        self._for_unknown = max(size // 2, 2)  # So that one stuck message holds up no other.
+        self.put_off: set[str] = set()  # Ids of messages that are slow, whatever their domains are.
         self.slow_window = 4 * size  # How much slow mail may be out of the spool.
 
     def pool(self, process: pf.Flow[Message, Any], *, keyed: bool) -> pf.Flow[Message, Any]:
-        options: dict[str, Any] = {"key": self.key, "per_key": self._for_slow} if keyed else {}
+        options: dict[str, Any] = {"key": self.key, "per_key": self.for_slow} if keyed else {}
         if self._processes == "auto":
             options |= {"max_processes": MAX_AUTO_PROCESSES, "patience": SLOW if keyed else None}
         elif self._processes is None and keyed:
@@ -49,13 +53,13 @@ class Shares:
     def key(self, message: Message) -> Hashable:
         if self.slow and destination_of(message.recipients) in self.slow:
             return _SLOW_KEY
-        return message.id
+        return _SLOW_KEY if message.id in self.put_off else message.id
 
     def limit(self, destination: str) -> int:
         """How many of a destination's messages may be in the pool."""
         if destination in self._quick:
             return self.for_prompt
-        return self._for_slow if destination in self.slow else self._for_unknown
+        return self.for_slow if destination in self.slow else self._for_unknown
 
     def is_quick(self, destination: str) -> bool:
         return destination in self._quick

@@ -1,0 +1,61 @@
+"""The pickup directory, where `sendmail` leaves the mail that the receiver cannot take now.
+
+Anyone may write there. It is sticky, so nobody can remove another's mail, and its files take its
+group, through which the receiver reads them. A file is the line `pipeflow-pickup 1`, a line of
+JSON, and the text. This module, like `sendmail`, loads nothing but the standard library.
+"""
+
+import os
+import stat
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+MODE = stat.S_ISGID | stat.S_ISVTX | 0o777
+READY, UNFINISHED, REFUSED = ".mail", ".part", ".refused"
+FORMAT = b"pipeflow-pickup 1\n"
+
+
+class Letter(NamedTuple):
+    """What `sendmail` was given. Only the receiver knows the domain for names that have none."""
+
+    sender: str
+    user: str
+    full_name: str
+    date: str
+    id: str
+    to: list[str]
+    text: bytes
+
+
+def is_prepared(directory: str) -> bool:
+    """Whether a receiver has made `directory` its own, and so will come for what is left there."""
+    try:
+        return os.stat(directory).st_mode == stat.S_IFDIR | MODE
+    except OSError:
+        return False
+
+
+def drop(letter: Letter, directory: str) -> str:
+    """Put `letter` on disk, whole or not at all, and return its file. Raises OSError."""
+    import json
+
+    name = os.path.join(directory, f"{time.time_ns()}-{os.urandom(8).hex()}")
+    try:
+        with open(
+            os.open(name + UNFINISHED, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb"
+        ) as file:
+            os.fchmod(file.fileno(), 0o640)  # Whatever the umask is.
+            file.writelines([FORMAT, json.dumps(letter[:-1]).encode(), b"\n", letter.text])
+            file.flush()
+            os.fsync(file.fileno())
+        os.rename(name + UNFINISHED, name + READY)
+    finally:
+        with suppress(OSError):
+            os.unlink(name + UNFINISHED)
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+    return name + READY
