@@ -11,9 +11,11 @@ import pipeflow as pf
 from pipeflow.cli.reference import Manual
 from pipeflow.extend import Registry
 from pipeflow.flow import call_of, flow_of
+from pipeflow.servers import smtp
 from pipeflow.stages.streams.buffering import Stored
 
 LINES = ["a 1", "a 1", "b 2", "box 30", "fig 12", "fig 12", "lime 7", "pear 40"]
+LETTER = smtp.Message("a@x.test", ["b@y.test"], b"From: a@x.test\r\n\r\nhello\r\n")
 
 # A specification, and the records for each of its inputs.
 PROBES = {
@@ -31,6 +33,7 @@ PROBES = {
     "decode": [("decode", [b"a", b"b"])],
     "deframe": [("deframe", [b"a", b"b\nc", b"\n"]), ("deframe length 1", [b"\2a", b"b"])],
     "delay": [("delay", ["+0 a", "+0.001 b"])],
+    "dkim": [("dkim x.test:mail:mail.key", [LETTER] * 3)],
     "drop": [("drop 2", LINES), ("drop last 2", LINES)],
     "field": [("field a", [{"a": 1}, {"b": 2}])],
     "frame": [("frame", [b"a", b"b"])],
@@ -87,6 +90,8 @@ def probes_of(declaration):
 async def test_the_declared_delay_is_true(declaration, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "fruit.txt").touch()
+    if declaration.name == "dkim":
+        smtp.SigningKey.create("x.test", "mail", "mail.key", ed25519=True)
     for call, inputs in probes_of(declaration):
         outputs = 1 if declaration.name == "count" else declaration.outputs or 2
         for plain in False, True:
