@@ -50,6 +50,8 @@ _ACTS_AS = {"mailq": "p", "newaliases": "i"}
 _FIELD = re.compile(rb"([!-9;-~]+)[ \t]*:(.*\n(?:[ \t].*\n)*)")
 _LINE_END = re.compile(rb"\r{0,3}\n")
 _RECIPIENT_FIELDS = (b"to", b"cc", b"bcc")
+_ITEM = re.compile(r'(?:"(?:\\.|[^"\\])*"?|\([^)]*\)?|[^,])+')
+_GAP = re.compile(r"(?<=[^\s@.])[ \t]+(?=[^\s@.])")
 _LENIENT = {"strict": False} if getattr(email.utils, "supports_strict_parsing", False) else {}
 
 
@@ -114,7 +116,7 @@ def _submit(options: dict[str, str], to: list[str], dot_ends: bool, *, check_onl
     given = options.get("-f", user).strip()
     sender = "" if given in ("", "<>") else next(iter(_addresses([given], os.EX_USAGE)), "")
     # All of it is read first: a cron job may take hours to write it.
-    text = b"" if check_only else _read(sys.stdin.buffer, dot_ends)
+    text = b"" if check_only or sys.stdin is None else _read(sys.stdin.buffer, dot_ends)
     if "-t" in options:
         to += _recipients_in(_parts(text)[0])
         if not to:
@@ -241,9 +243,10 @@ def _recipients_in(fields: list[re.Match[bytes]]) -> list[str]:
 def _addresses(lists: Sequence[str], status: int) -> list[str]:
     found = []
     for text in lists:
+        listed = _ITEM.sub(_with_commas, text)
         try:
             some = [
-                address for _, address in email.utils.getaddresses([text], **_LENIENT) if address
+                address for _, address in email.utils.getaddresses([listed], **_LENIENT) if address
             ]
         except RecursionError:
             some = []
@@ -252,6 +255,12 @@ def _addresses(lists: Sequence[str], status: int) -> list[str]:
             raise Failure(status, f"cannot read the addresses in {text.strip()[:200]!r}")
         found += some
     return found
+
+
+def _with_commas(item: re.Match[str]) -> str:
+    """Bare addresses may have only blanks between them, as Postfix allows."""
+    group, colon, names = item[0].rpartition(":")
+    return group + colon + _GAP.sub(",", names) if set(item[0]).isdisjoint('"<()') else item[0]
 
 
 def _text_of(letter: Letter, host: str) -> bytes:

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 from support.processes import served, wait_until
-from support.smtp import AWKWARD, entries, fill, mail, next_hop, pipeflow, text_of
+from support.smtp import AWKWARD, entries, fill, mail, next_hop, pipeflow, refusal_of, text_of
 
 from pipeflow.cli.main import main
 from pipeflow.servers.smtp import Spool
@@ -99,15 +99,26 @@ def test_looking_at_a_spool_that_is_not_there_creates_none(spool, tmp_path):
         ("serve smtp --maildir /dev/null", "/dev/null: Not a directory"),
         ("serve smtp --spool= --relay localhost:25", "the path is empty"),
         ("serve smtp --tls implicit", "needs --relay"),
-        ("serve smtp --implicit-tls", "need a certificate"),
-        ("serve smtp --trust 0.0.0.0/0", "open relay"),
         ("serve smtp --max-size lots", "not a size"),
-        ("serve smtp --pipeline sort", "until end of file"),
         ("relay --spool s --to localhost:25 --once", "there is no spool"),
         ("relay --spool s --to localhost:smtp", "HOST:PORT"),
     ],
 )
-def test_a_mistake_on_the_command_line_is_named(tmp_path, command, complaint):
+def test_a_mistake_on_the_command_line_is_named(tmp_path, monkeypatch, command, complaint):
+    monkeypatch.chdir(tmp_path)
+    status, said = refusal_of(*command.split())
+    assert status in (1, 2) and complaint in said
+
+
+@pytest.mark.parametrize(
+    ("command", "complaint"),
+    [
+        ("serve smtp --implicit-tls", "need a certificate"),
+        ("serve smtp --trust 0.0.0.0/0", "open relay"),
+        ("serve smtp --pipeline sort", "until end of file"),
+    ],
+)
+def test_a_mistake_that_shows_as_the_server_starts_is_named(tmp_path, command, complaint):
     done = pipeflow(*command.split(), cwd=tmp_path, text=True)
     assert done.returncode in (1, 2)
     assert complaint in done.stderr

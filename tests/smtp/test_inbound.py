@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 from support.processes import served
-from support.smtp import entries, mail, pipeflow, reserved_port, talking
+from support.smtp import entries, mail, pipeflow, refusal_of, reserved_port, talking
 from support.sockets import certificate, client_tls
 
 from pipeflow.servers import smtp
@@ -66,9 +66,9 @@ def test_aliases(tmp_path, to, expanded):
 )
 def test_a_mistake_in_a_file_is_named_with_its_line(tmp_path, option, text, complaint):
     (tmp_path / "file").write_text(f"# First\n\n{text}\n")
-    done = pipeflow("serve", "smtp", "--port", 0, option, "file", cwd=tmp_path, text=True)
-    assert done.returncode == 2
-    assert "line 3 of" in done.stderr and complaint in done.stderr
+    status, said = refusal_of("serve", "smtp", "--port", 0, option, tmp_path / "file")
+    assert status == 2
+    assert "line 3 of" in said and complaint in said
 
 
 async def test_only_the_right_password_is_admitted(tmp_path, monkeypatch):

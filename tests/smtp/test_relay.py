@@ -133,6 +133,7 @@ async def test_a_slow_upload_is_timed_by_the_block_and_the_last_reply_gets_longe
     assert tally.delivered == 1
 
 
+@pytest.mark.backends("asyncio", "trio")
 async def test_a_next_hop_that_falls_silent_is_timed_out(tmp_path):
     fill(tmp_path, mail())
     done = threading.Event()

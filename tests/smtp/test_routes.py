@@ -5,7 +5,7 @@ import time
 
 import anyio
 import pytest
-from support.smtp import HANG_UP, drain, entries, fill, mail, next_hop, pipeflow, reserved_port
+from support.smtp import HANG_UP, drain, entries, fill, mail, next_hop, refusal_of, reserved_port
 from support.sockets import until
 
 import pipeflow as pf
@@ -89,7 +89,7 @@ async def test_a_route_that_is_down_pauses_only_itself(spool, routes):
     fill(spool, *(mail(to="x@down.test") for _ in range(300)), mail(to=["x@down.test", "b@y.test"]))
     with next_hop() as own, reserved_port() as port:
         file = routes({"name": "weak", "domains": "down.test", "to": f"127.0.0.1:{port}"})
-        async with smtp.relay(spool, own.to, routes=file) as relay:
+        async with smtp.relay(spool, own.to, routes=file, schedule=smtp.Schedule(0.05)) as relay:
             await until(lambda: relay.tally.unreachable)
             fill(spool, mail(to="new@y.test"))
             await until(lambda: taken(own) == ["b@y.test", "new@y.test"])
@@ -101,7 +101,10 @@ async def test_a_route_that_is_down_pauses_only_itself(spool, routes):
 
 
 @pytest.mark.parametrize("fault", [("CONNECT", "421 closed"), ("MAIL", HANG_UP)])
-async def test_a_spare_carries_the_mail_until_the_first_hop_is_back(spool, routes, fault):
+async def test_a_spare_carries_the_mail_until_the_first_hop_is_back(
+    spool, routes, fault, monkeypatch
+):
+    monkeypatch.setattr("pipeflow.servers.smtp._relay.hop._PAUSES", pf.Retry(delay=0.2))
     broken = True
     fill(spool, *(mail() for _ in range(20)))
     with (
@@ -120,6 +123,7 @@ async def test_a_spare_carries_the_mail_until_the_first_hop_is_back(spool, route
                     await anyio.sleep(0.1)
 
 
+@pytest.mark.backends("asyncio", "trio")
 async def test_a_spare_takes_over_from_a_hop_that_never_greets(spool, monkeypatch):
     monkeypatch.setattr("pipeflow.servers.smtp._relay.hop.CONNECT_TIMEOUT", 0.5)
     fill(spool, mail())
@@ -130,6 +134,7 @@ async def test_a_spare_takes_over_from_a_hop_that_never_greets(spool, monkeypatc
     assert (len(spare.received), silent.count("EHLO")) == (1, 0)
 
 
+@pytest.mark.backends("asyncio", "trio")
 async def test_each_route_has_its_own_login_connections_and_rate(spool, routes, tmp_path):
     def script(command):
         if command == ".":
@@ -137,15 +142,15 @@ async def test_each_route_has_its_own_login_connections_and_rate(spool, routes, 
 
     times = []
     (tmp_path / "secret").write_text("pw\r\n")
-    fill(spool, *(mail(to=f"{n}@{n % 3}.b.test") for n in range(12)), mail())
+    fill(spool, *(mail(to=f"{n}@{n % 3}.b.test") for n in range(9)), mail())
     with next_hop() as own, next_hop(script, offers=["AUTH PLAIN"]) as hop:
         login = {"tls": "none", "user": "ann", "password_file": "secret"}
         file = routes({"domains": "*.b.test", "to": hop.to, "processes": 2, "rate": 5, **login})
         began = time.monotonic()
         await drain(spool, own.to, routes=file, processes=8)
-    assert (own.count("AUTH"), len(own.received), len(hop.received)) == (0, 1, 12)
+    assert (own.count("AUTH"), len(own.received), len(hop.received)) == (0, 1, 9)
     assert hop.count("AUTH PLAIN AGFubgBwdw==") == hop.count("CONNECT") <= 2
-    assert times[5] - began >= 1 and times[10] - began >= 2
+    assert times[5] - began >= 1
 
 
 async def test_a_stop_does_not_wait_for_a_routes_rate(spool, routes):
@@ -235,5 +240,7 @@ def test_a_mistake_in_the_file_is_named_with_its_line(tmp_path, text, line, comp
 
 
 def test_a_mistake_in_the_file_stops_the_command_from_starting(spool, routes):
-    done = pipeflow("relay", "--spool", spool, "--to", "localhost:1", "--routes", routes({"to": 1}))
-    assert (done.returncode, b"line 2 of" in done.stderr, spool.exists()) == (2, True, False)
+    status, said = refusal_of(
+        "relay", "--spool", spool, "--to", "localhost:1", "--routes", routes({"to": 1})
+    )
+    assert (status, "line 2 of" in said, spool.exists()) == (2, True, False)

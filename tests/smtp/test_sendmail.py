@@ -59,6 +59,26 @@ def test_what_programs_pass(run, arguments, sender, to):
     assert (envelope, parsed(body).get_content()) == ([sender, to], "one\r\n.\r\ntwo\r\n")
 
 
+@pytest.mark.parametrize(
+    ("text", "found"),
+    [
+        ("root  ann", ["root", "ann"]),
+        ("a@x.test b@y.test, Cy Do <c@y.test>", ["a@x.test", "b@y.test", "c@y.test"]),
+        ('"A B, C D, E" <a@x.test>, b @ y.test (F, G H, I)', ["a@x.test", "b@y.test"]),
+        ("our team: a@x.test, b@y.test;", ["a@x.test", "b@y.test"]),
+    ],
+)
+def test_no_recipient_is_lost_for_want_of_a_comma(text, found):
+    assert sendmail._addresses([text], 0) == found
+
+
+def test_a_closed_standard_input_is_an_empty_message(monkeypatch):
+    monkeypatch.setattr("sys.stdin", None)
+    with next_hop() as hop:
+        monkeypatch.setenv(sendmail.VARIABLE, hop.to)
+        assert (sendmail.main(["b@y.test"]), len(hop.received)) == (0, 1)
+
+
 def test_mutt_sends_through_it(links, program):
     (links / "muttrc").write_text(f'set sendmail="{links}/sendmail -oem -oi" from=a@x.test copy=no')
     command = [program("mutt"), "-n", "-F", "muttrc", "-s", "hi", "-b", "c@y.test", "b@y.test"]

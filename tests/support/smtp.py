@@ -11,6 +11,9 @@ import threading
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
+from click.testing import CliRunner
+
+from pipeflow.cli.main import main
 from pipeflow.servers import smtp
 
 from .processes import wait_until
@@ -54,6 +57,12 @@ async def drain(path, to, **options):
 def pipeflow(*arguments, **options):
     command = [sys.executable, "-m", "pipeflow", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, timeout=50, check=False, **options)
+
+
+def refusal_of(*arguments):
+    """The status and complaint of a command that ends before it serves, run within this process."""
+    done = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    return done.exit_code, done.stderr
 
 
 class Talk:
