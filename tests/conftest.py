@@ -81,6 +81,8 @@ def is_on_asyncio(item):
 def pytest_configure(config):
     # A shell starts a background job with Ctrl-C ignored, and our children would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:  # Likewise under nohup.
+        signal.signal(signal.SIGHUP, lambda *_: None)
     # Container images often set this, and each of hundreds of children would compile pipeflow anew.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     config.addinivalue_line("markers", "backends(*names): run on these of asyncio, uvloop and trio")
