@@ -12,13 +12,17 @@ OF_EXTRAS := tests/admin tests/bench tests/test_logging.py tests/smtp/test_dkim.
 	tests/brokers/test_kafka.py tests/brokers/test_rabbitmq.py \
 	tests/redis/test_reading.py tests/redis/test_appending.py
 
-.PHONY: run test test-newest test-lowest lint bench soak clean
+.PHONY: run test test-all test-newest test-lowest lint bench soak clean
 
 run: $(VENV)/has-core
 	$(BIN)/pipeflow serve tcp $(ARGS)
 
 test: $(VENV)/has-test
 	$(BIN)/pytest -q -n 2 --dist loadgroup $(ARGS)
+
+# The full products and all the random examples, of which `make test` runs a share.
+test-all:
+	$(MAKE) test ARGS="--every-case $(ARGS)"
 
 # On the newest CPython to be had; then once more on asyncio, with its eager tasks.
 test-newest:

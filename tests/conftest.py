@@ -14,11 +14,8 @@ import sys
 from collections import defaultdict
 
 import pytest
-from hypothesis import settings
+from support import effort
 from support.pairwise import covering
-
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
 
 
 def pytest_generate_tests(metafunc):
@@ -38,7 +35,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--every-case",
         action="store_true",
-        help="run the full product of each test's parameters, and not only every pair of values",
+        help="run the full product of each test's parameters, and every example of property tests",
     )
 
 
@@ -79,6 +76,7 @@ def is_on_asyncio(item):
 
 
 def pytest_configure(config):
+    effort.choose(config.getoption("every_case"))
     # A shell starts a background job with Ctrl-C ignored, and our children would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:  # Likewise under nohup.

@@ -8,8 +8,9 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 
 import anyio
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from support.effort import examples
 from support.engine import first, no_task_left, null, once, with_receipts
 
 import pipeflow as pf
@@ -204,7 +205,7 @@ def everywhere(shapes, count, seed, *, receipts=True):
 COUNTS, SEEDS = st.integers(0, 9), st.integers(0, 999)
 
 
-@settings(max_examples=100)
+@examples(100)
 @given(graphs([*STRICT, "fail"], delays=False), COUNTS, SEEDS, st.booleans())
 def test_without_delays_every_mode_does_the_same_things_in_the_same_order(
     shapes, count, seed, receipts
@@ -214,7 +215,7 @@ def test_without_delays_every_mode_does_the_same_things_in_the_same_order(
         assert result == reference
 
 
-@settings(max_examples=100)
+@examples(100)
 @given(graphs(STRICT + DELAYING, delays=True), COUNTS, SEEDS)
 def test_every_mode_gives_the_records_and_the_receipts_of_the_model(shapes, count, seed):
     records, results = everywhere(shapes, count, seed)
@@ -225,7 +226,7 @@ def test_every_mode_gives_the_records_and_the_receipts_of_the_model(shapes, coun
         assert result.fates == {r: "done" if r in arrived else "dropped" for r in records}
 
 
-@settings(max_examples=100)
+@examples(100)
 @given(graphs([*STRICT, *DELAYING, "fail", "cancel"], delays=True), COUNTS, SEEDS, st.booleans())
 def test_errors_cancellations_and_early_ends_never_double_or_falsely_acknowledge(
     shapes, count, seed, ends_early

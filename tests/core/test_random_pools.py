@@ -10,9 +10,10 @@ from contextvars import ContextVar
 
 import anyio
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from structlog.testing import capture_logs
+from support.effort import examples
 from support.engine import no_task_left, once, with_receipts
 
 import pipeflow as pf
@@ -156,7 +157,7 @@ COUNTS, SEEDS = st.integers(0, 14), st.integers(0, 999)
 
 
 @pytest.mark.parametrize("ordered", [True, False])
-@settings(max_examples=40)
+@examples(40)
 @given(st.data(), COUNTS, SEEDS, st.booleans())
 def test_pools_give_the_records_and_receipts_of_the_model(ordered, data, count, seed, receipts):
     shapes = data.draw(flows(PROMPT + DELAYING, ordered=ordered))
@@ -175,7 +176,7 @@ def test_pools_give_the_records_and_receipts_of_the_model(ordered, data, count, 
     everywhere(seed, observe)
 
 
-@settings(max_examples=40)
+@examples(40)
 @given(flows([*PROMPT, "fail", "fail"], isolates=True), COUNTS, SEEDS)
 def test_an_isolated_error_fails_the_records_in_its_process_and_no_others(shapes, count, seed):
     records = [(number,) for number in range(count)]
@@ -195,7 +196,7 @@ def test_an_isolated_error_fails_the_records_in_its_process_and_no_others(shapes
     everywhere(seed, observe)
 
 
-@settings(max_examples=40)
+@examples(40)
 @given(flows([*PROMPT, *DELAYING, "fail"], ordered=False), COUNTS, SEEDS)
 def test_a_service_gives_each_caller_its_own_results_in_its_own_context(shapes, count, seed):
     async def call(service, number):

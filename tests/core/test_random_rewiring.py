@@ -5,9 +5,10 @@ However the run ends, order is kept, every receipt settles, and none succeeds fo
 
 import anyio
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from structlog.testing import capture_logs
+from support.effort import examples
 from support.engine import first, no_task_left, null, with_receipts
 
 import pipeflow as pf
@@ -117,7 +118,7 @@ async def run(flow, ending, at, plain):
 
 
 @pytest.mark.parametrize("library", ["asyncio", "trio"])
-@settings(max_examples=120)
+@examples(120)
 @given(FLOWS, st.sampled_from(["end", "error", "take", "cancel"]), st.integers(0, 24))
 def test_no_rewiring_reorders_or_falsely_acknowledges(library, flow, ending, at):
     for plain in False, True:

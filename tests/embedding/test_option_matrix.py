@@ -20,6 +20,7 @@ from support.awkward import (
     hidden_async,
     variable,
 )
+from support.effort import crossed
 from support.embedding import call_each
 
 import pipeflow as pf
@@ -41,9 +42,8 @@ CHOICES = {
     "executor": "thread",
 }
 OPTIONS = [
-    dict(chosen)
-    for count in range(len(CHOICES) + 1)
-    for chosen in itertools.combinations(CHOICES.items(), count)
+    dict(itertools.compress(CHOICES.items(), chosen))
+    for chosen in crossed(*[(False, True)] * len(CHOICES))
 ]
 OPTIONS += [{"executor": "thread", "parallel": 3}, {**CHOICES, "parallel": 3}]
 SHAPES = [

@@ -5,8 +5,9 @@ import os
 import anyio
 import h11
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from support.effort import examples
 from support.http import chunked, connected, fetch, request, serving, talking_to
 from support.processes import is_running
 from support.sockets import until
@@ -193,7 +194,7 @@ noise = st.lists(st.sampled_from(fragments), max_size=6).map(b"".join)
 lines = st.tuples(st.sampled_from(fragments[:6]), noise).map(b": ".join) | noise
 
 
-@settings(max_examples=400)
+@examples(400)
 @given(st.lists(lines, max_size=4).map(b"\n".join))
 def test_any_output_is_refused_or_makes_a_head_that_a_client_can_read(block):
     try:

@@ -3,8 +3,9 @@
 from itertools import pairwise
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from support.effort import examples
 from support.http import chunked, request
 
 from pipeflow.servers.http._budget import Budget
@@ -62,7 +63,7 @@ def requests(draw):
     return head + body, (*meaning, b"".join(pieces))
 
 
-@settings(max_examples=150)
+@examples(150)
 @given(st.lists(requests(), min_size=1, max_size=3), st.data())
 def test_any_split_of_the_bytes_gives_the_same_requests(sent, data):
     wire = b"".join(raw for raw, _ in sent)
@@ -72,7 +73,7 @@ def test_any_split_of_the_bytes_gives_the_same_requests(sent, data):
     assert parse(*cut(wire, data.draw(st.sets(st.integers(0, len(wire)))))) == expected
 
 
-@settings(max_examples=200)
+@examples(200)
 @given(st.lists(requests(), min_size=1, max_size=2), st.data())
 def test_damaged_bytes_give_the_same_requests_and_refusal_however_they_are_split(sent, data):
     wire = bytearray(b"".join(raw for raw, _ in sent))

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import anyio
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from support.effort import examples
 
 import pipeflow as pf
 
@@ -74,7 +75,7 @@ def test_bad_data_is_an_error_that_names_the_cause(spec, records, reason):
         through(spec, records)
 
 
-@settings(max_examples=60)
+@examples(60)
 @given(st.lists(st.lists(st.text('a ,"\n', max_size=4), min_size=1, max_size=3)), st.booleans())
 def test_csv_agrees_with_the_standard_library(rows, plain):
     text = "".join(f"{row}\n" for row in through("tocsv", rows))

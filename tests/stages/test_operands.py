@@ -4,8 +4,9 @@ import importlib
 import re
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from support.effort import examples
 
 import pipeflow as pf
 from pipeflow.extend import Scanner
@@ -34,7 +35,7 @@ def by_counting(part, record):
     return record[chosen[0].start() : chosen[-1].end()] if chosen else ""
 
 
-@settings(max_examples=500)
+@examples(500)
 @given(ranges, st.text("ab  ^^\t\n", max_size=40))
 def test_a_range_is_the_units_between_its_ends(part, record):
     start, stop = part.span()(record)
@@ -102,7 +103,7 @@ def test_every_way_to_write_a_range_of_characters(word, expected):
     assert as_xrange(word) == expected
 
 
-@settings(max_examples=300)
+@examples(300)
 @given(st.text("\0\t a5", max_size=6), st.text("\0\t a5", max_size=6), st.sampled_from(" 5\0"))
 def test_padded_keys_compare_as_if_they_were_padded(left, right, pad):
     key = order_key([SortKey(pad=pad)])
@@ -174,7 +175,7 @@ TOKENS = (
 
 
 @pytest.mark.parametrize("stage", STAGES, ids=lambda stage: stage.declaration.name)
-@settings(max_examples=40)
+@examples(40)
 @given(data=st.data())
 def test_any_operands_give_a_stage_or_a_spec_error(stage, data):
     keywords = re.findall(r"\b[A-Z]\w+", stage.__doc__.partition("Syntax:")[2]) or ["x"]

@@ -10,8 +10,9 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from support.effort import examples
 
 import pipeflow as pf
 
@@ -26,7 +27,7 @@ JSON = st.recursive(
     lambda values: st.lists(values) | st.dictionaries(st.text(AWKWARD, max_size=3), values),
     max_leaves=6,
 )
-quick = settings(max_examples=100)
+quick = examples(100)
 
 
 @st.composite

@@ -1,8 +1,9 @@
 """The `spec` stage. `;` separates records here."""
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from support.effort import examples
 
 import pipeflow as pf
 from pipeflow.stages import Number, Put, SelectInput, columns, spec, words
@@ -39,7 +40,7 @@ def one_item_at_a_time(items, record):
     return output
 
 
-@settings(max_examples=300)
+@examples(300)
 @given(st.lists(items, min_size=1, max_size=6))
 def test_the_compiled_layout_is_that_of_running_the_items_in_order(items):
     records = ["", " ", "a", "ab cde", " a  bcdefgh ij "]
