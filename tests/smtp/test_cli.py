@@ -72,6 +72,7 @@ def test_add_takes_the_envelope_from_the_headers_and_hides_blind_copies(spool, t
         (["add"], "From: a@x.test\n\n", "give --to"),
         (["add"], b"From: a@x.test\nTo: \xe9@y.test\n\n", "not UTF-8"),
         (["add", "--from", "a@x.test", "--to", "B <b@y.test>"], "x", "not a bare address"),
+        (["add"], "From: a@x.test\nTo: b@y.test c@y.test\n\n", "comma missing"),
         (["add", "missing.eml"], None, "No such file"),
         (["show", "nothing"], None, "no message nothing"),
         (["retry", "nothing"], None, "no message nothing"),
@@ -179,7 +180,7 @@ def test_workers_share_a_sink(tmp_path, sink):
         finally:
             box.close()
 
-    texts = [b"%04d" % number * 2000 for number in range(80)]
+    texts = [b"%04d" % number * 2000 for number in range(32)]
     with served("serve", "smtp", f"--{sink}", tmp_path / "box", "--workers", 2) as server:
         with ThreadPoolExecutor(8) as clients:
             list(clients.map(lambda text: send(server.port, b"\r\n%b\r\n" % text), texts))

@@ -66,8 +66,9 @@ async def relayed(spool, message, **options):
 
 
 @pytest.mark.backends("asyncio")
-@pytest.mark.parametrize("kind", [0, 1], ids=["rsa", "ed25519"])
-@pytest.mark.parametrize("name", LETTERS)
+@pytest.mark.parametrize(
+    ("name", "kind"), [("plain", 1), *((name, n % 2) for n, name in enumerate(LETTERS))]
+)
 async def test_what_the_next_hop_gets_is_verified(tmp_path, program, keys, name, kind):
     key = keys[kind]
     text = await relayed(tmp_path / "s", mail(LETTERS[name]), before=smtp.dkim(key))

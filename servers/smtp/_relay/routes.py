@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from difflib import get_close_matches
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -61,20 +62,26 @@ class RouteTable:
         self.routes = routes
         first = (zlib.crc32(rules.encode()) + 1) << 16 if routes else 0
         self.numbers = range(first, first + len(routes) + 1)
+        self._candidates = lru_cache(4096)(self._open_to)
 
     def split(self, sender: str, recipients: Iterable[str]) -> dict[int, list[str]]:
         """The recipients of each route, by its number."""
-        open_to_sender = [
-            (number, route.domains)
-            for number, route in enumerate(self.routes, self.numbers[0] + 1)
-            if route.senders is None or sender in route.senders
-        ]
         groups: dict[int, list[str]] = defaultdict(list)
         for to in recipients:
-            domain = domain_of(to)
-            matching = (n for n, domains in open_to_sender if domains is None or domain in domains)
-            groups[next(matching, self.numbers[0])].append(to)
+            for number, senders in self._candidates(domain_of(to)):
+                if senders is None or sender in senders:
+                    groups[number].append(to)
+                    break
         return groups
+
+    def _open_to(self, domain: str) -> list[tuple[int, Addresses | None]]:
+        """The routes that take mail for `domain`, in order, and whose mail each takes."""
+        found = [
+            (number, route.senders)
+            for number, route in zip(self.numbers[1:], self.routes, strict=True)
+            if route.domains is None or domain in route.domains
+        ]
+        return [*found, (self.numbers[0], None)]
 
 
 class Routes:

@@ -6,7 +6,6 @@ import time
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from email.headerregistry import AddressHeader
 from email.message import EmailMessage
 from email.parser import Parser
 from email.policy import default
@@ -242,9 +241,12 @@ def _read(file: IO[bytes], sender: str | None, to: Iterable[str], scratch: Scrat
 
 def _addresses(headers: EmailMessage, *names: str) -> list[str]:
     try:
-        found: list[AddressHeader] = [each for name in names for each in headers.get_all(name, [])]
+        found: list[Any] = [each for name in names for each in headers.get_all(name, [])]
     except (IndexError, AttributeError, TypeError):  # How `email` meets some malformed lists.
         raise ValueError(f"cannot read the addresses in {' or '.join(names)}") from None
+    for header in found:  # `email` would keep the first of two that have no comma between them.
+        if any("invalid address" in str(defect) for defect in header.defects):
+            raise ValueError(f"cannot read the addresses in {header.name}: is a comma missing?")
     addresses = [address.addr_spec for header in found for address in header.addresses]
     if "\ufffd" in "".join(addresses):
         raise ValueError(f"an address in {' or '.join(names)} is not UTF-8")
