@@ -42,14 +42,25 @@ def figure_of(trial: Trial, curves: list[Curve]) -> Figure:
         axes.set_xscale("log", base=2)
         axes.set_xlabel("processes" if curves[-1].workers == 1 else "processes in each worker")
         if len(counts) <= _MAX_TICKS:
-            axes.set_xticks(counts)
+            axes.set_xticks(_spaced(counts))
         axes.xaxis.set_major_formatter(_PLAIN)
         axes.yaxis.set_major_formatter(_PLAIN)
         axes.minorticks_off()
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False, ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.14))
+        columns = 1 if max(map(len, axes.get_legend_handles_labels()[1]), default=0) > 24 else 2
+        axes.legend(frameon=False, ncols=columns, loc="upper center", bbox_to_anchor=(0.5, -0.14))
     return figure
+
+
+def _spaced(counts: list[int]) -> list[int]:
+    """Those whose labels have room on a logarithmic axis."""
+    least_step = (counts[-1] / counts[0]) ** (1 / (_MAX_TICKS + 2))
+    kept = counts[:1]
+    for count in counts[1:]:
+        if count >= kept[-1] * least_step:
+            kept.append(count)
+    return kept
 
 
 def _draw_rates(axes: Axes, curve: Curve, name: str, colour: str, marker: str) -> None:

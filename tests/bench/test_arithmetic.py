@@ -202,3 +202,8 @@ async def test_round_robin_gives_each_process_its_turn():
 
     await (pf.source(range(7)) | round_robin(keep(), 3)).run()
     assert sorted(shares) == [[0, 3, 6], [1, 4], [2, 5]]
+
+
+def test_counts_that_are_close_together_share_one_label():
+    found = curves({1: 100, 42: 200, 49: 201, 53: 202, 128: 203})
+    assert list(figure_of(TRIAL, found).axes[0].get_xticks()) == [1, 42, 128]
