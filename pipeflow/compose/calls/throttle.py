@@ -265,8 +265,7 @@ class ThrottlesBefore:
         # With each, what it last charged; or None, if it saw the very records that the stage does.
         self._meters: dict[Rate, tuple[Meter, _Latest | None]] = {}
         # An executor reads ahead only outside a pool.
-        reads_ahead = node.call.delay is Delay.MAYBE_ANY
-        is_same, is_in_step = True, node.call.delay is Delay.NONE or (reads_ahead and in_pool(io))
+        is_same, is_in_step = True, node.call.delay is Delay.NONE or in_pool(io)
         for call in upstream(io, node):
             if not _is_throttle(call):
                 is_same &= call.declaration.selects
@@ -306,7 +305,7 @@ class ThrottlesBefore:
                 for key, cost in map(rate.charge, records):
                     costs[key] = min(costs.get(key, 0) + cost, rate.count) if rate.cost else 1
                 found += [(meter, charge) for charge in costs.items()]
-            elif latest.charge is not None:
+            elif latest.charge is not None and len(records) == 1:
                 found.append((meter, latest.charge))
             elif rate.key is None:  # What they cost is not known, but it was no more than this.
                 most = min(rate.largest * len(records), rate.count) if rate.cost else 1
