@@ -7,7 +7,7 @@ from contextlib import contextmanager
 class Tally:
     """That of one row of `run.counts()`, which all the copies of a stage share."""
 
-    __slots__ = ("_kept", "failed", "left", "retries", "retrying", "skipped")
+    __slots__ = ("_kept", "failed", "left", "looped", "retries", "retrying", "skipped")
 
     def __init__(self) -> None:
         self.failed = 0  # records
@@ -15,6 +15,7 @@ class Tally:
         self.retrying = 0  # records, now
         self.skipped = 0  # records that an earlier run had finished
         self.left = 0  # records that a later run is to take
+        self.looped = 0  # records that `recurse` has begun, which are the job's real work
         self._kept: dict[Callable[[], int], None] = {}
 
     @property

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from time import monotonic
-from typing import Final
+from typing import Any, Final, TextIO
 
 from ..backend.loop import Alarm
 from ..core.engine import Engine
@@ -17,8 +17,16 @@ _RATE_SECONDS: Final = 120.0  # over which the rate is taken: longer than a limi
 _ERASE: Final = "\r\x1b[K"
 
 
-def _in_notebook() -> bool:
-    return type(sys.stderr).__module__.startswith(("ipykernel.", "google.colab."))
+def _beneath(stream: TextIO) -> TextIO:
+    return stream._stream if isinstance(stream, _Considerate) else stream
+
+
+def _in_notebook(stream: TextIO) -> bool:
+    return type(_beneath(stream)).__module__.startswith(("ipykernel.", "google.colab."))
+
+
+def _is_seen(stream: TextIO | None) -> bool:
+    return stream is not None and (_in_notebook(stream) or stream.isatty())
 
 
 class Progress:
@@ -34,7 +42,12 @@ class Progress:
         run, now, samples = self._run, monotonic(), self._samples
         tallies = list(run.tallies.values())
         failed, skipped = sum(t.failed for t in tallies), sum(t.skipped for t in tallies)
-        finished = max(self._finished() - skipped, samples[-1][1])
+        if looped := sum(t.looped for t in tallies):  # A crawl is not measured by its seeds.
+            self._total, skipped = None, 0
+            finished = looped - sum(pool.size - pool.idle for pool in run.pools)
+        else:
+            finished = self._finished() - skipped
+        finished = max(finished, samples[-1][1])
         samples.append((now, finished))
         while len(samples) > 2 and (now - samples[0][0] > _RATE_SECONDS or self._is_resuming()):
             samples.popleft()
@@ -74,13 +87,16 @@ class ProgressLine:
     """It appears after `patience` seconds of silence. Any thread may erase it."""
 
     def __init__(self, patience: float = 0.0) -> None:
-        self._mutex = threading.Lock()
+        self._mutex, self._stream = threading.Lock(), _beneath(sys.stderr)
         self._patience, self._due = patience, monotonic() + patience
         self._width = 0  # of what is shown
+        self.is_held_off = False  # by a line that someone else has begun
 
     def show(self, text: str, *, is_last: bool = False) -> None:
         with self._mutex, suppress(OSError):  # the terminal may have gone
-            if _in_notebook():  # which takes a carriage return, and no other control
+            if self.is_held_off and not is_last:
+                return
+            if _in_notebook(self._stream):  # which takes a carriage return, and no other control
                 text = f"\r{text:{self._width}}"
             elif monotonic() >= self._due and _in_foreground():
                 columns = os.get_terminal_size(sys.stderr.fileno()).columns or 80
@@ -88,14 +104,55 @@ class ProgressLine:
             else:
                 return
             self._width = 0 if is_last else len(text) - 1
-            print(text, end="\n" if is_last else "", file=sys.stderr, flush=True)
+            self._print(f"{text}\n" if is_last else text)
 
     def erase(self) -> None:
         with self._mutex, suppress(OSError):
             self._due = monotonic() + self._patience
             if self._width:
+                blank = f"\r{'':{self._width}}\r" if _in_notebook(self._stream) else _ERASE
                 self._width = 0
-                print(_ERASE, end="", file=sys.stderr, flush=True)
+                self._print(blank)
+
+    def _print(self, text: str) -> None:
+        self._stream.write(text)
+        self._stream.flush()
+
+
+class _Considerate:
+    """Stands in for a stream that shows in the same place as a progress line, and erases that."""
+
+    def __init__(self, stream: TextIO, line: ProgressLine) -> None:
+        self._stream, self._line = stream, line
+
+    def write(self, text: str) -> int:
+        if text:
+            self._line.is_held_off = True
+            self._line.erase()
+        written = self._stream.write(text)
+        if text.endswith("\n"):
+            self._line.is_held_off = False
+        return written
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextmanager
+def _erased_by_prints(line: ProgressLine) -> Iterator[None]:
+    streams = {name: getattr(sys, name) for name in ("stdout", "stderr")}
+    ours = {
+        name: _Considerate(stream, line)
+        for name, stream in streams.items()
+        if _is_seen(stream) and not isinstance(stream, _Considerate)  # by another run's line
+    }
+    vars(sys).update(ours)
+    try:
+        yield
+    finally:
+        for name, stand_in in ours.items():
+            if getattr(sys, name) is stand_in:
+                setattr(sys, name, streams[name])
 
 
 def _in_foreground() -> bool:
@@ -125,12 +182,12 @@ def updating(run: Engine, line: ProgressLine, describe: Callable[[], str]) -> It
 
 async def wait_with_progress(run: Engine) -> None:
     """The line stays when the run has ended. In a pipe or a file there is none."""
-    if sys.stderr is None or not (_in_notebook() or sys.stderr.isatty()):
+    if not _is_seen(sys.stderr):
         await run.wait()
         return
     progress, line = Progress(run), ProgressLine()
     try:
-        with updating(run, line, progress.describe):
+        with _erased_by_prints(line), updating(run, line, progress.describe):
             await run.wait()
     finally:
         line.show(progress.describe(), is_last=True)

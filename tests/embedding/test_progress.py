@@ -52,3 +52,25 @@ async def test_a_notebook_sees_what_is_done_and_what_is_left(monkeypatch, tmp_pa
         is_down = False
     assert "100 of 100 done, 0 failed, 0 retrying" in cell.getvalue().split("\r")[-1]
     assert "\x1b" not in cell.getvalue()
+
+
+async def test_a_print_erases_the_line_and_an_unfinished_one_is_not_overwritten(monkeypatch):
+    monkeypatch.setattr(sys, "stderr", cell := Notebook())
+    monkeypatch.setattr(sys, "stdout", cell)
+
+    async def talk(record):
+        await until(cell.getvalue)
+        print("half", end="")
+        await anyio.sleep(0.3)
+        print(" a line")
+
+    await (pf.source([1]) | pf.map(talk)).run(progress=True)
+    assert re.search(r"\r {40,}\rhalf a line\n", cell.getvalue())
+    assert sys.stdout is sys.stderr is cell
+
+
+async def test_a_crawl_counts_its_pages_and_has_no_total(monkeypatch):
+    monkeypatch.setattr(sys, "stderr", cell := Notebook())
+    crawl = pf.recurse(pf.map(int), lambda number: [number - 1] if number else [], 2)
+    await (pf.source([9]) | crawl).run(progress=True)
+    assert " 10 done, 0 failed" in cell.getvalue()

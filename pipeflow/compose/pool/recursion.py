@@ -28,6 +28,7 @@ from ...core.link import EMPTY, Link
 from ...core.receipts import MIXED, Claim, Marker, unmarked
 from ...core.shares import Hold
 from ...core.stage import Stage
+from ...core.tallies import Tally
 from ...declare import builtin, declaration_of
 from ...errors import Unfinished
 from ...graph.steps import Map, is_pending
@@ -89,6 +90,7 @@ class _LoopProcess(Process):
 
     def give(self, record: Any, claim: Claim | None, search: Any) -> bool:
         self.busy, self.search, self.root = True, search, claim
+        self.dealer.tally.looped += 1
         if self.dealer.has_tickets:
             claim = _Ticket(self.dealer, search, claim)
         return (
@@ -102,6 +104,8 @@ class _LoopDealer(Dealer):
     def __init__(self, settings: PoolSettings, collector: Collector, loop: Recursion) -> None:
         super().__init__(settings, collector)
         self.loop = loop
+        pipeline, node = collector.stage.pipeline, collector.stage.node
+        self.tally = Tally() if pipeline.depth else pipeline.engine.tally(pipeline, node)
         self.has_tickets, self.tickets = settings.flow.delays, 0
         self.common = _Search(has_caller=False)
         self.searches: deque[_Search] = deque()  # those that have records waiting, in turn
