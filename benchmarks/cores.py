@@ -4,11 +4,13 @@
 process for each core; streamable has one event loop. Both run on uvloop.
 One job fetches 1 kB from nginx on loopback through httpx, and nginx shares the cores. The
 other awaits a millisecond and then computes for 0.4 ms. Rates are by the clock, and include
-starting the children.
+starting the children, with bytecode cached.
 """
 
+import compileall
 import tempfile
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 import streamable
@@ -48,9 +50,11 @@ def job(name, function, resource, count):
 
 
 def run():
+    for package in "pipeflow", "anyio", "httpx", "httpcore", "h11", "idna", "uvloop":
+        compileall.compile_dir(Path(import_module(package).__file__).parent, quiet=2)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "page").write_bytes(b"x" * work.PAGE_SIZE)
         port = free_port()
         with server(nginx(Path(folder), port), port, pin=False):
-            yield from job("httpx against nginx", work.fetch, partial(work.client, port), 5000)
-    yield from job("A handler with 0.4 ms of CPU", work.handle, work.nothing, 20_000)
+            yield from job("httpx against nginx", work.fetch, partial(work.client, port), 8000)
+    yield from job("A handler with 0.4 ms of CPU", work.handle, work.nothing, 12_000)
