@@ -17,8 +17,9 @@ OF_EXTRAS := tests/admin tests/bench tests/test_logging.py tests/smtp/test_dkim.
 run: $(VENV)/has-core
 	$(BIN)/pipeflow serve tcp $(ARGS)
 
+# Many tests wait on a timer or a server, so there are more workers than a small machine has cores.
 test: $(VENV)/has-test
-	$(BIN)/pytest -q -n 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest -q -n 4 --dist loadgroup $(ARGS)
 
 # The full products and all the random examples, of which `make test` runs a share.
 test-all:

@@ -10,6 +10,7 @@ from contextlib import nullcontext
 
 import anyio
 import pytest
+from support.effort import stride
 from support.engine import no_task_left, null, once, with_receipts
 
 import pipeflow as pf
@@ -285,5 +286,5 @@ def test_an_interrupt_at_any_line_of_a_keyed_pool_is_a_keyboard_interrupt(librar
         finally:
             sys.settrace(None)
 
-    for lines in range(1000, 10_500, 47):
+    for lines in range(1000, 10_500, 47)[:: stride()]:
         interrupt_after(lines)

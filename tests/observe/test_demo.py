@@ -132,8 +132,9 @@ def test_a_python_flow_shows_its_pool_at_work_and_its_failure(tmp_path):
 def test_ctrl_c_shows_the_run_so_far(loop):
     command = [*DEMO, "console | console | hole", "--backend", loop]
     with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True, bufsize=1) as child:
-        child.stdin.write("fig\n")
-        assert child.stdout.readline() == "fig\n"
+        for line in "fig\n", "lime\n":  # The second shows that the first has reached the end.
+            child.stdin.write(line)
+            assert child.stdout.readline() == line
         child.send_signal(signal.SIGINT)
         told = child.stdout.read()
 

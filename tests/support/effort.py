@@ -18,8 +18,13 @@ def choose(every_case):
     settings.load_profile("seeded")
 
 
+def stride():
+    """One in how many repetitions is made."""
+    return 1 if _every_case else 3
+
+
 def share_of(count):
-    return count if _every_case else max(1, count // 3)
+    return max(1, count // stride())
 
 
 def examples(count):
