@@ -20,6 +20,7 @@ from support.sockets import until
 import pipeflow as pf
 from pipeflow.compose.delivery.metrics import source_readings
 from pipeflow.stages.kafka import KafkaError, KafkaUnavailable, Message, kafkaread, kafkawrite
+from pipeflow.stages.kafka.member import Member
 from pipeflow.stages.kafka.progress import Commit, Progress
 
 NUMBERS = [str(number) for number in range(3000)]
@@ -283,6 +284,31 @@ async def test_a_handler_may_block_for_longer_than_max_poll_interval(kafka, logs
     config = {"max.poll.interval.ms": QUICK["session.timeout.ms"]}
     await (read(topic, config, batch=5, once=True) | pf.map(work)).run()
     assert (done, logs) == (NUMBERS[:100], [])
+
+
+@once_only
+@pytest.mark.parametrize("late", [[], ["late", "later"]])
+async def test_a_pause_at_a_partition_s_end_neither_skips_nor_repeats(kafka, monkeypatch, late):
+    topic, done, go, members = kafka.topic(2), [], anyio.Event(), []
+    join = Member.join
+    monkeypatch.setattr(Member, "join", lambda member: members.append(member) or join(member))
+    topic.add("first")
+
+    async def work(record):
+        done.append(record)
+        await go.wait()
+
+    config = {"max.poll.interval.ms": QUICK["session.timeout.ms"]}
+    async with (read(topic, config, batch=5) | pf.map(work)).start():
+        await until(lambda: done and members[0].partitions[0].at_end)
+        topic.add(*NUMBERS[:30], partition=1)
+        await until(lambda: members[0]._is_paused)
+        topic.add(*late, partition=0)
+        go.set()
+        await until(lambda: len(done) >= 31)
+        topic.add("last", partition=0)
+        await until(lambda: topic.committed() == [2 + len(late), 30])
+    assert sorted(done) == sorted(["first", *NUMBERS[:30], *late, "last"])
 
 
 async def test_commits_that_fail_are_made_again(kafka, mock):

@@ -180,9 +180,11 @@ class Member:
         # Pausing throws away what has been fetched, so it is put off until a poll is due.
         if self.is_full and not self._is_paused and now < self._polled_at + self._longest_rest:
             return _POLL_SECONDS
-        if (is_full := self.is_full) or self._is_paused:
-            (consumer.pause if is_full else consumer.resume)(consumer.assignment())
-            self._is_paused = is_full
+        if is_full := self.is_full:
+            consumer.pause(consumer.assignment())
+        elif self._is_paused:
+            self._resume()
+        self._is_paused = is_full
         batch = consumer.consume(self._membership.batch, 0)
         if not (batch or is_full):
             batch = consumer.consume(1, _POLL_SECONDS)
@@ -193,6 +195,16 @@ class Member:
                 self._receive(batch)
             self._on_news()
         return _POLL_SECONDS if is_full else 0.0
+
+    def _resume(self) -> None:
+        """librdkafka counts the event at a partition's end as a record, and would go on past it."""
+        consumer = self._consumer
+        assigned = consumer.assignment()
+        for theirs in consumer.position(assigned):
+            ours = self.partitions.get(theirs.partition)
+            if ours and ours.position is not None and theirs.offset > ours.position:
+                consumer.seek(TopicPartition(theirs.topic, theirs.partition, ours.position))
+        consumer.resume(assigned)
 
     def _receive(self, batch: list[Any]) -> None:
         if any(map(Message.error, batch)):
