@@ -2,8 +2,8 @@
 
 import random
 from collections import Counter
-from contextlib import nullcontext
-from itertools import islice
+from contextlib import nullcontext, suppress
+from itertools import islice, takewhile
 
 import anyio
 import pytest
@@ -23,6 +23,12 @@ class Memory(extend.Subscription):
     def __init__(self, count):
         self.unread = dict.fromkeys(range(count))
         self.acknowledged, self.released, self.dead = [], {}, {}
+        self.earlier = {}
+
+    def give_again(self):
+        """For the next run."""
+        self.unread = dict.fromkeys(sorted(self.released)) | self.unread
+        self.earlier, self.released = {id: n for id, n in self.released.items() if n}, {}
 
     def leaving(self):
         return nullcontext()
@@ -32,7 +38,12 @@ class Memory(extend.Subscription):
 
     async def fetch(self, count, wait):
         await anyio.sleep(0 if self.unread else min(wait, 0.01))
-        return {id: self.unread.pop(id) or b"%d" % id for id in list(islice(self.unread, count))}
+        if (id := next(iter(self.unread), None)) in self.earlier:
+            del self.unread[id]
+            self.consumer.adopt(id, self.earlier.pop(id), failed=True)
+            return {}
+        ids = list(takewhile(lambda id: id not in self.earlier, islice(self.unread, count)))
+        return {id: self.unread.pop(id) or b"%d" % id for id in ids}
 
     async def is_exhausted(self):
         return not self.unread
@@ -139,16 +150,62 @@ async def test_neither_a_full_window_nor_a_last_attempt_alone_waits_for_a_batch_
     assert [*broker.dead] == [5]
 
 
-async def test_a_lone_message_is_given_up_unless_it_could_not_connect(logs):
-    async def work(number):
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize(
+    ("kind", "cause", "is_bad"),
+    [
+        (KeyError, None, True),
+        (ValueError, ConnectionRefusedError(), False),
+        (TimeoutError, None, False),
+        (RuntimeError, None, False),
+    ],
+)
+async def test_a_few_messages_with_no_others_are_given_up_only_for_their_data(
+    logs, count, kind, cause, is_bad
+):
+    def work(number):
         if pauses(logs) < 3:
-            raise RuntimeError("the request failed") from cause
+            raise kind("the request failed") from cause
 
-    for cause, dead in (None, {0: 3}), (ConnectionRefusedError(), {}):  # noqa: B007
-        broker = Memory(1)
-        async with (read(broker) | isolated(work)).start():
-            await until(broker.settled)
-        assert broker.dead == dead
+    broker = Memory(count)
+    async with (read(broker) | isolated(work)).start():
+        await until(lambda: broker.settled() == count)
+    assert broker.dead == dict.fromkeys(range(count * is_bad), 3)
+
+
+@pytest.mark.parametrize(("kind", "dead"), [(ValueError, {18, 19}), (RuntimeError, set())])
+async def test_once_ends_although_the_last_messages_are_bad(kind, dead):
+    def work(number):
+        if number >= 18:
+            raise kind
+
+    broker = Memory(20)
+    await (read(broker, once=True) | isolated(work)).run()
+    assert (broker.dead.keys(), broker.released.keys()) == (dead, {18, 19} - dead)
+
+
+SHAPES = {
+    "fused": lambda work: pf.map(work) | "hole",
+    "pool": lambda work: pf.pool(pf.map(work), 3) | "hole",
+    "batch": lambda work: pf.batch(4, within=0.001) | pf.map(lambda batch: [*map(work, batch)]),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("attempts", [1, 3])
+@pytest.mark.parametrize("kind", [RuntimeError, ConnectionError])
+async def test_runs_that_end_at_each_error_tell_an_outage_from_a_bad_message(shape, attempts, kind):
+    broker = Memory(40)
+
+    def work(number):
+        if number == 25 or (number >= 3 and run < 12):
+            raise kind
+
+    for run in range(24):  # noqa: B007
+        with suppress(pf.StageError):
+            await (read(broker, once=True, attempts=attempts) | SHAPES[shape](work)).run()
+        broker.give_again()
+    assert ([*broker.dead], len(broker.acknowledged)) == ([25], 39)
 
 
 async def test_a_message_that_can_never_connect_is_given_up_once_another_has_succeeded(logs):

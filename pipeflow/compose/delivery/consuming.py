@@ -100,7 +100,6 @@ class _Consumer:
             async with aclosing(self._blocks()) as blocks:
                 async for block in blocks:
                     for record in block:
-                        health.turn += 1
                         receipt = await window.receipt((self._current, health.turn))
                         self._current = _NONE
                         await io.output(record, receipt=receipt)
@@ -134,9 +133,7 @@ class _Consumer:
     # For the subscription
 
     def adopt(self, id: Id, attempts: int, *, failed: bool = False) -> None:
-        self._ledger.adopt(id, attempts)
-        if failed:
-            self._health.note_failure(id, 0, attempts + 1)  # before any turn, so not in doubt
+        self._ledger.adopt(id, attempts, failed=failed)
         if self._ledger.burials:
             self._owed.give()
 
@@ -181,7 +178,7 @@ class _Consumer:
         """The rest of the block that is being dealt, until the keeper is due or the run stops."""
         io, ledger, decode = self._io, self._ledger, self._delivery.decode
         envelope, has_receipts = self._subscription.envelope, self._has_receipts
-        finished, owed = ledger.finished, self._owed
+        finished, owed, health = ledger.finished, self._owed, self._health
         self._is_mid_block = False
         for id, value in ledger.dealing:
             try:
@@ -189,9 +186,10 @@ class _Consumer:
                 if envelope is not None:
                     record = envelope(id, record)
             except Exception as error:
-                self._fail(id, self._health.turn, _unreadable(error))
+                self._fail(id, health.turn, _unreadable(error))
                 continue
             self._current = id
+            health.turn += 1
             yield record
             if has_receipts:
                 if ledger.failed:
@@ -199,6 +197,7 @@ class _Consumer:
             elif self._current is id:  # else the run has ended meanwhile
                 self._current = _NONE
                 finished.append(id)
+                health.last_success = health.turn
                 if not owed.given:
                     owed.give()
             if monotonic() > self._keeper_due or io.stopping:

@@ -3,6 +3,7 @@
 Each time that a message is written, it takes the next *turn*. One that fails is singled out if a
 later turn than its first has succeeded: the pipeline worked, and it did not. Until then it is
 *in doubt*. Many messages in doubt are an outage, which lasts until a later turn succeeds.
+Of a few, only the kind of error can tell.
 """
 
 from dataclasses import dataclass, field
@@ -13,6 +14,11 @@ from .subscription import Id
 
 # So many in a row are not bad luck, even if half of all messages are bad.
 OUTAGE_FAILURES: Final = 10
+# What Python raises when it is given the wrong data. Any other error may be a store's.
+_ABOUT_DATA: Final = (
+    *(ValueError, TypeError, LookupError, AttributeError),
+    *(ArithmeticError, AssertionError, RecursionError),
+)
 
 
 class FirstFailure(NamedTuple):
@@ -44,6 +50,13 @@ class Health:
             if turn > self.last_success:
                 self._in_doubt[id] = turn
 
+    def note_earlier_failure(self, id: Id, attempts: int) -> None:
+        """It failed in another run, so it is no sign of an outage now."""
+        self.first_failures.setdefault(id, FirstFailure(self.turn, attempts))
+
+    def is_singled_out(self, id: Id) -> bool:
+        return self.last_success > self.first_failures[id].turn
+
     def in_doubt(self) -> dict[Id, int]:
         """The turn of each one's first failure."""
         if (success := self.last_success) != self._sifted_at:
@@ -55,17 +68,25 @@ class Health:
         """Failures are often quicker than successes, so most of the work must have come back."""
         return len(self.in_doubt()) >= max(OUTAGE_FAILURES, under_way)
 
-    def may_be_outage(self, id: Id, error: BaseException) -> bool:
+    def may_be_outage(self, id: Id, error: BaseException, *, is_all_tried: bool) -> bool:
         """Whether a message's last failure may be no fault of its own, for all that is known."""
-        outlived_one = self.first_failures[id].turn < self._recovered_at
-        return len(self.in_doubt()) > 1 or (_is_lost_connection(error) and not outlived_one)
+        if _is_lost_connection(error) and self.first_failures[id].turn >= self._recovered_at:
+            return True
+        in_doubt = len(self.in_doubt())
+        if isinstance(error, _ABOUT_DATA):
+            return in_doubt >= OUTAGE_FAILURES if is_all_tried else in_doubt > 1
+        return in_doubt > 1 or not self.is_singled_out(id)
 
     def has_recovered(self) -> bool:
         """End the outage, if it is over."""
         if self.outage is None or self.last_success <= self.outage.turn:
             return False
-        self.outage, self._recovered_at = None, self.last_success
+        self.outage = None
+        self.note_recovery()
         return True
+
+    def note_recovery(self) -> None:
+        self._recovered_at = self.last_success
 
     def forget(self, ids: list[Id]) -> None:
         for id in self.first_failures.keys() & ids if self.first_failures else ():

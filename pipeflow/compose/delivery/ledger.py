@@ -8,15 +8,17 @@
 A message is in `held` and in exactly one of these places, until the broker confirms that it has
 left. One whose last attempt has failed is only *accused*, until `Health` shows that the pipeline
 works. In an outage those that fail are *parked*, uncounted, and those not yet begun are *shelved*.
+If the run ends first, the next one *defers* the accused: it waits until another has succeeded.
 
 A crash or a failed batch takes many messages with it, and one of them is to blame. They are only
 *suspects*, and a suspect makes its last attempt alone.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from heapq import heapify, heappop, heappush
 from itertools import count, islice
+from math import inf
 from typing import Final, NamedTuple
 
 from ...errors import Stalled, Unfinished
@@ -26,6 +28,7 @@ from .neighbours import cause_of
 from .subscription import DeadLetter, Id, Subscription, Values
 
 MAX_REASON: Final = 1000
+MAX_DEFERRED: Final = 1000
 ACCUSED_SECONDS: Final = 1.0  # in which an outage would show, for one that has been singled out
 
 
@@ -53,6 +56,7 @@ class Ledger:
         self.finished: list[Id] = []
         self.failed: list[tuple[Id, int, BaseException]] = []  # each with its turn
         self.waiting: list[Waiting] = []  # a heap
+        self.deferred: dict[Id, None] = {}  # those in `waiting` that are never due, oldest first
         self.parked: dict[Id, bool] = {}  # whether each is a suspect
         self.accused: dict[Id, Accused] = {}
         self.burials: list[DeadLetter] = []
@@ -95,16 +99,34 @@ class Ledger:
         """Take back what has not been dealt."""
         self.fetched = dict(self.dealing) | self.fetched
 
-    def adopt(self, id: Id, attempts: int) -> None:
+    def adopt(self, id: Id, attempts: int, *, failed: bool) -> None:
         """A message that another consumer, or an earlier run of this one, left unfinished."""
-        if id not in self.held:
-            self.held[id] = attempts
-            if attempts >= self._last:
-                self._bury(id, "its consumer died or fell silent while it was being tried")
-            else:
-                self._wait(id, 0, suspect=True)
+        if id in self.held:
+            return
+        self.held[id] = attempts
+        if failed:
+            self.health.note_earlier_failure(id, min(attempts, self._last - 1))
+        if attempts < self._last:
+            self._wait(id, 0, suspect=True)
+        elif failed:
+            self.held[id] = self._last - 1
+            self.deferred[id] = None
+            self._wait(id, inf, suspect=True)
+        else:
+            self._bury(id, "its consumer died or fell silent while it was being tried")
 
     # Trying again
+
+    def resume_deferred(self, *, regardless: bool = False) -> None:
+        """Make the deferred messages due, if another has succeeded since the first of them came."""
+        if not self.deferred:
+            return
+        if self.health.is_singled_out(next(iter(self.deferred))):
+            self.health.note_recovery()
+        elif not regardless and len(self.deferred) < MAX_DEFERRED:
+            return
+        for message in sorted(self._take_waiting(self.deferred)):
+            self._wait(message.id, 0, suspect=True)
 
     def is_due(self, now: float) -> bool:
         return bool(self.waiting) and self.waiting[0].due <= now
@@ -172,7 +194,7 @@ class Ledger:
                     self._begin_outage(min(health.in_doubt().values()), reason)
         if self.accused:
             is_idle = self.quiet and not self.fetched
-            self._try_accused(now, now if ending and is_idle else self.exhausted_at, is_idle)
+            self._try_accused(now, is_idle=is_idle, ending=ending)
 
     def _count_failure(self, id: Id, failure: Accused, *, alone: bool) -> None:
         attempts = self.held[id]
@@ -186,16 +208,22 @@ class Ledger:
             if alone:  # a shared error has been logged or raised by the stage that met it
                 self._log("failed, and will be tried again", id, failure.reason)
 
-    def _try_accused(self, now: float, exhausted_at: float, is_idle: bool) -> None:
+    def _try_accused(self, now: float, *, is_idle: bool, ending: bool) -> None:
         health = self.health
         for id, (since, turn, cause, reason) in list(self.accused.items()):
-            no_more_to_learn = is_idle and exhausted_at >= since
+            is_all_tried = is_idle and self.exhausted_at >= since
+            no_more_to_learn = is_all_tried or (is_idle and ending)
             singled_out = id not in health.in_doubt() and now >= since + ACCUSED_SECONDS
             if health.last_success > turn or (
-                (no_more_to_learn or singled_out) and not health.may_be_outage(id, cause)
+                (no_more_to_learn or singled_out)
+                and not health.may_be_outage(id, cause, is_all_tried=is_all_tried)
             ):
                 del self.accused[id]
                 self._bury(id, reason)
+            elif no_more_to_learn and ending and len(health.in_doubt()) <= 1:
+                del self.accused[id]
+                self.releases.append((id, self._last))
+                self._log("is out of attempts, and waits until another succeeds", id, reason)
             elif no_more_to_learn:
                 self._begin_outage(health.turn, reason)
                 return
@@ -232,10 +260,11 @@ class Ledger:
     def _wait(self, id: Id, due: float, *, suspect: bool) -> None:
         heappush(self.waiting, Waiting(due, next(self._places), id, suspect))
 
-    def _take_waiting(self, ids: set[Id] | dict[Id, int]) -> list[Waiting]:
+    def _take_waiting(self, ids: Container[Id]) -> list[Waiting]:
         taken = [message for message in self.waiting if message.id in ids]
         self.waiting = [message for message in self.waiting if message.id not in ids]
         heapify(self.waiting)
+        self.deferred = {id: None for id in self.deferred if id not in ids}
         return taken
 
     def _bury(self, id: Id, reason: str) -> None:
@@ -270,7 +299,7 @@ class Ledger:
         """The consumer is leaving, and nothing is in the pipeline."""
         self.release_unstarted()
         self.judge(now, 0, ending=True)
-        self._try_accused(now, now, is_idle=True)
+        self._try_accused(now, is_idle=True, ending=True)
         if len(in_doubt := self.health.in_doubt()) > 1:  # an outage may have been beginning
             for message in self.waiting:
                 if message.id in in_doubt and not message.suspect:
@@ -288,6 +317,7 @@ class Ledger:
         for id in going & self.parked.keys():
             del self.parked[id]
             self.releases.append((id, self.held[id]))
+        self.held |= dict.fromkeys(going & self.deferred.keys(), self._last)
         self.releases += ((each.id, self.held[each.id]) for each in self._take_waiting(going))
 
     def _release_untried(self, ids: Iterable[Id]) -> None:

@@ -41,7 +41,7 @@ class Consumer(Protocol):
     def adopt(self, id: Id, attempts: int, *, failed: bool = False) -> None:
         """Here is a message that has been tried before. It will be asked for by `retake`.
 
-        `failed`: the attempts are those that `release` was given, so no crash or outage is in them.
+        `failed`: the attempts are those that `release` was given, so no crash is in them.
         """
 
     def give_up(self, ids: Iterable[Id]) -> None:

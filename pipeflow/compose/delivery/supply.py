@@ -80,6 +80,7 @@ class Supplier:
 
     async def _supply(self) -> None:
         ledger, now = self._ledger, monotonic()
+        ledger.resume_deferred()
         count = min(self.ahead, self._fits)
         longest = self._subscription.fetch_seconds
         wait = min(ledger.waiting[0].due - now, longest) if ledger.waiting else longest
@@ -93,7 +94,9 @@ class Supplier:
             self._end()
         elif len(ledger.waiting) >= MAX_WAITING:
             await self.changed.wait(wait)
-        elif not await self._fetch(count, wait) and (self._delivery.once or ledger.accused):
+        elif not await self._fetch(count, wait) and (
+            self._delivery.once or ledger.accused or ledger.deferred
+        ):
             await self._note_if_exhausted()
 
     async def _fetch(self, count: int, wait: float) -> bool:
@@ -118,7 +121,10 @@ class Supplier:
             return
         ledger.exhausted_at = now
         self._owed.give()
-        if self._delivery.once:
+        if ledger.deferred:
+            await self._until_quiet()
+            ledger.resume_deferred(regardless=True)
+        elif self._delivery.once:
             # What is under way may yet fail, and be due again at once.
             if self.can_wait_for_all:
                 await self._until(lambda: ledger.quiet or self._has_work(), inf)

@@ -27,7 +27,7 @@ _CLAIM: Final = """
 local rows = redis.call('XPENDING', stream, group, 'IDLE', ARGV[3], ARGV[4], '+', ARGV[5])
 for i, row in ipairs(rows) do
   keep(row[1])
-  result[i] = {row[1], row[4]}
+  result[i] = {row[1], row[4], row[3]}
 end
 return result
 """
@@ -98,7 +98,7 @@ class Names:
 class Pending(NamedTuple):
     id: bytes
     attempts: int
-    released: bool = False
+    released: bool
 
 
 class Group:
@@ -148,7 +148,7 @@ class Group:
     async def claim(self, idle: float, after: bytes | None, count: int) -> list[Pending]:
         """Take over entries that nobody has touched for `idle` seconds."""
         rows = await self._script(_CLAIM, (round(idle * 1000), _after(after), count))
-        return [Pending(*row) for row in rows]
+        return [Pending(id, count, idle > _RELEASED_IDLE) for id, count, idle in rows]
 
     async def take(self, attempts: Iterable[tuple[bytes, int]]) -> list[Any]:
         """Count these attempts, and get the entries that are still ours. No fields: deleted."""

@@ -85,7 +85,7 @@ class StreamSubscription(Subscription):
         """Adopt what is pending under our name."""
         for id, attempts, released in await group.own():
             if not self._joined:
-                self.consumer.adopt(id, attempts)
+                self.consumer.adopt(id, attempts, failed=released and attempts > 0)
             elif not released:
                 # We never saw the reply that held it, so a first delivery was no attempt.
                 self.consumer.adopt(id, 0 if attempts == 1 else attempts)
@@ -105,8 +105,8 @@ class StreamSubscription(Subscription):
         """Claim only as many as we will soon start, and go on from there next time."""
         group, now = self._reading, monotonic()
         claimed = await group.claim(self._claim_after, self._cursor, count)
-        for id, attempts, _ in claimed:
-            self.consumer.adopt(id, attempts)
+        for id, attempts, released in claimed:
+            self.consumer.adopt(id, attempts, failed=released and attempts > 0)
         if len(claimed) == count:
             self._cursor = claimed[-1].id
             return True
