@@ -11,6 +11,7 @@ from collections import Counter, defaultdict
 import anyio
 import httpx
 import pytest
+from confluent_kafka import TopicPartition
 from hypothesis import given
 from hypothesis import strategies as st
 from support.kafka import FETCH, HEARTBEAT, OFFSET_COMMIT, PRODUCE, QUICK, running_kafka
@@ -118,7 +119,9 @@ async def test_gaps_in_the_offsets_hold_nothing_back(kafka):
         producer.produce(topic.name, value)
         producer.commit_transaction()
     assert await read(topic, once=True).collect() == ["a", "b"]
-    assert topic.committed() == [4]  # past the last transaction's marker
+    with kafka.consumer("onlookers") as consumer:  # the oldest mock writes no markers
+        _, end = consumer.get_watermark_offsets(TopicPartition(topic.name, 0), 30)
+    assert topic.committed() == [end]  # past the last transaction's marker
 
 
 async def test_a_key_s_order_holds_through_a_pool_and_retries(kafka):
@@ -241,6 +244,25 @@ async def test_a_rebalance_loses_nothing(kafka, strategy):
     assert {*done[0], *done[1]} == set(NUMBERS)
     assert len(set(done[0])) == len(done[0])  # even if its last commit was refused
     assert done[1]
+
+
+@once_only
+async def test_once_does_not_end_while_a_member_that_leaves_has_records_unread(kafka, logs):
+    topic, done, theirs = kafka.topic(2), [], []
+    topic.add(*NUMBERS[:20])
+    config = {"partition.assignment.strategy": "cooperative-sticky"}
+
+    async def stuck(record):
+        theirs.append(record)
+        await anyio.sleep_forever()
+
+    async with (read(topic, config, timeout=0.5) | pf.map(stuck)).start() as other:
+        await until(lambda: theirs)
+        async with (read(topic, config, once=True) | pf.map(done.append)).start() as run:
+            await until(lambda: len(done) == 10, 20)
+            other.cancel()
+            await run
+    assert set(done) == set(NUMBERS[:20])
 
 
 @once_only
@@ -418,9 +440,19 @@ async def test_a_refused_login_fails_at_once_and_is_not_shown(kafka, mock, logs)
         assert secret not in "".join(traceback.format_exception(caught.value)) + repr(logs)
 
 
+@once_only
+async def test_tls_settings_reach_the_client_and_a_bad_key_is_not_shown(kafka, logs):
+    topic, secret = kafka.topic(), "hunter2"
+    tls = {"security.protocol": "SSL", "ssl.key.pem": secret, "ssl.key.password": secret}
+    for flow in read(topic, tls) | "hole", "literal a" | write(topic, config=tls):
+        with pytest.raises(pf.StageError, match=r"ssl\.key\.pem failed") as caught:
+            await flow.run()
+        assert secret not in "".join(traceback.format_exception(caught.value)) + repr(logs)
+
+
 def test_a_setting_that_the_client_does_not_know_is_named(kafka):
     with pytest.raises(pf.StageError, match=r"sasl\.pasword"):
-        read(kafka.topic(), {"sasl.pasword": "x"}).collect_sync()
+        read(kafka.topic(), {"security.protocol": "SASL_SSL", "sasl.pasword": "x"}).collect_sync()
 
 
 @pytest.mark.parametrize(
@@ -429,6 +461,7 @@ def test_a_setting_that_the_client_does_not_know_is_named(kafka):
         ("ann:hunter2@127.0.0.1", {}, "a login is in config"),
         ("127.0.0.1:1", {"config": {"enable.auto.commit": True}}, "sets enable.auto.commit"),
         ("127.0.0.1:1", {"config": "absent.properties"}, "No such file"),
+        ("127.0.0.1:1", {"config": {"ssl.ca.location": "ca.pem"}}, "needs security.protocol"),
         ("127.0.0.1:1", {"dead": "jobs"}, "another topic"),
         ("127.0.0.1:1", {"dead": "jobs:dead"}, "letters, digits"),
     ],

@@ -93,7 +93,7 @@ def kafkaread(
     from .member import Membership
     from .reading import TopicSubscription
 
-    membership = Membership(cluster, topic, group, start, batch)
+    membership = Membership(cluster, topic, group, start, batch, once)
     return consume(lambda: TopicSubscription(membership, dead, envelope=envelope), delivery)
 
 

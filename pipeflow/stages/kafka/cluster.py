@@ -56,6 +56,9 @@ class Cluster:
         settings = _read(config) if isinstance(config, str | PathLike) else dict(config or {})
         if ours := next((name for name in _OURS if name in settings), None):
             raise ValueError(f"the stage sets {ours} itself: leave it out of config")
+        guarded = next((name for name in settings if name.startswith(("ssl.", "sasl."))), None)
+        if guarded and "security.protocol" not in settings and "://" not in servers:
+            raise ValueError(f"{guarded} would be ignored: config also needs security.protocol")
         return cls(servers, settings, timeout)
 
     def __repr__(self) -> str:

@@ -25,6 +25,7 @@ MAX_METADATA: Final = 4096  # a broker's offset.metadata.max.bytes, by default
 MAX_INBOX_BYTES: Final = 8 << 20
 _POLL_SECONDS: Final = 0.05
 _LAG_SECONDS: Final = 2.0
+_SESSION_MS: Final = 10_000
 # After these, librdkafka would go no further, or would pass over records.
 _HOPELESS: Final = "_AUTO_OFFSET_RESET", "_BAD_COMPRESSION", "_BAD_MSG", "_NOT_IMPLEMENTED"
 _REFUSALS: Final = (
@@ -41,6 +42,7 @@ class Membership:
     group: str
     start: str
     batch: int
+    once: bool
 
     def __post_init__(self) -> None:
         for name in "max.poll.interval.ms", "session.timeout.ms":
@@ -68,6 +70,7 @@ class Member:
         self.stale: set[int] = set()  # under way, although their partition has gone
         self.partitions: dict[int, Progress] = {}
         self.is_assigned = False
+        self.awaits_others = False  # with `once`: their unread partitions may yet come to us
         self.error: Exception | None = None
         self.trouble: KafkaError | None = None  # the latest, which may yet pass
         self.lag: dict[str, int] = {}
@@ -75,6 +78,8 @@ class Member:
         self._membership, self._cluster = membership, membership.cluster
         self._on_news, self._on_revoked = on_news, on_revoked
         self._serial = 0
+        self._all_partitions: set[int] = set()
+        self._assigned_at = 0.0
         self._handed_over: dict[int, Commit] = {}  # whose last commit was refused
         self._is_subscribed = self._is_paused = self.is_closing = self.is_down = False
         self._polled_at = self._commit_at = self._lag_at = 0.0
@@ -104,6 +109,7 @@ class Member:
             if explained.code == "UNKNOWN_TOPIC_OR_PART":  # it may be on its way
                 raise KafkaUnavailable(str(explained), explained.code)
             raise explained
+        self._all_partitions = set(found.topics[membership.topic].partitions)
         self._consumer.subscribe(
             [membership.topic], self._on_assign, self._on_revoke, self._on_lost
         )
@@ -146,8 +152,8 @@ class Member:
         }
         if self._cluster.config.get("group.protocol") != "consumer":
             # A thread of librdkafka's sends the heartbeats, so only death makes them late.
-            longest = int(self._cluster.config.get("max.poll.interval.ms", 10_000))
-            session = int(self._cluster.config.get("session.timeout.ms", min(10_000, longest)))
+            longest = int(self._cluster.config.get("max.poll.interval.ms", _SESSION_MS))
+            session = int(self._cluster.config.get("session.timeout.ms", min(_SESSION_MS, longest)))
             defaults |= {"session.timeout.ms": session, "heartbeat.interval.ms": session // 10}
         return defaults
 
@@ -177,6 +183,9 @@ class Member:
         if now >= self._commit_at:
             self._commit_at = now + COMMIT_SECONDS
             self._commit_soon(measuring=now >= self._lag_at)
+            if self.awaits_others and self._may_leave():
+                self.awaits_others = False
+                self._on_news()
         # Pausing throws away what has been fetched, so it is put off until a poll is due.
         if self.is_full and not self._is_paused and now < self._polled_at + self._longest_rest:
             return _POLL_SECONDS
@@ -362,8 +371,30 @@ class Member:
         self._handed_over.clear()
         with self.lock:
             self.partitions |= progress
-            self.is_assigned = True
+            self.is_assigned, self._assigned_at = True, monotonic()
+            self.awaits_others = self._membership.once and bool(self._others_partitions())
         self._on_news()
+
+    def _others_partitions(self) -> set[int]:
+        return self._all_partitions - self.partitions.keys()
+
+    def _may_leave(self) -> bool:
+        """Whether the other partitions are finished, or have owners that are sure to stay.
+
+        An owner that has died or is leaving causes a rebalance within a session. The commits alone
+        would not do, since two members that commit only at the end would wait for each other.
+        """
+        if self.inbox or not all(progress.at_end for progress in self.partitions.values()):
+            return False
+        session = int(self._cluster.config.get("session.timeout.ms", _SESSION_MS))
+        if monotonic() > self._assigned_at + 2 * session / 1000 + self._handover_seconds:
+            return True
+        others = [TopicPartition(self._membership.topic, n) for n in self._others_partitions()]
+        for each in self._consumer.committed(others, self._longest_rest):
+            ends = self._consumer.get_watermark_offsets(each, self._longest_rest)
+            if ends is None or max(each.offset, ends[0]) < ends[1]:
+                return False
+        return True
 
     def _on_revoke(self, consumer: Any, revoked: list[TopicPartition]) -> None:
         """Let what is under way finish, so that the next owner neither repeats nor overtakes it."""
@@ -421,4 +452,5 @@ class Member:
             for number in numbers:
                 del self.partitions[number]
             self.is_assigned = bool(self.partitions)
+            self.awaits_others, self._assigned_at = self._membership.once, monotonic()
         self._consumer.resume(partitions)  # or they would come back paused

@@ -84,7 +84,7 @@ class TopicSubscription(Subscription):
         member = self._member
         with member.lock:
             at_end = all(progress.at_end for progress in member.partitions.values())
-            return member.is_assigned and at_end and not member.inbox
+            return member.is_assigned and at_end and not (member.inbox or member.awaits_others)
 
     async def retake(self, attempts: dict[int, int]) -> dict[int, bytes | None]:
         member = self._member
