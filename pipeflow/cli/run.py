@@ -180,7 +180,7 @@ def _prepare_worker(flow: Flow[Any, Any], operation: Operation) -> None:
     if operation.workers > 1:
         raise BadSpecification(
             f'--workers: each worker would read all of "{source.declaration.name}", and repeat the '
-            "others' work. Workers can share only a source that acknowledges, such as redisread or "
+            "others' work. Workers can share only a broker's messages, as from redisread or "
             'pf.source(ack=); to use more cores on this one, give a stage executor="process"'
         )
     from ..stages.streams.subroutines import check

@@ -267,9 +267,7 @@ class Engine:
         return self.tallies.get(row) or self.tallies.setdefault(row, Tally())
 
     def source_length(self) -> int | None:
-        call = self._nodes[0].call if self._nodes else None
-        length = call and call.declaration.length
-        return length(*call.args, **call.kwargs) if call and length else None
+        return self._nodes[0].call.length if self._nodes else None
 
     def _row_of(self, pipeline: Subpipeline, node: Node) -> Node | str:
         if pipeline is self.root:

@@ -125,6 +125,11 @@ class Call:
         return kind.endless or kind.acknowledges
 
     @property
+    def length(self) -> int | None:
+        length = self.declaration.length
+        return length(*self.args, **self.kwargs) if length else None
+
+    @property
     def traffic(self) -> Traffic | None:
         traffic = self.declaration.traffic
         return traffic(*self.args, **self.kwargs) if callable(traffic) else traffic

@@ -36,11 +36,14 @@ Watcher = Callable[[Engine], Coroutine[Any, Any, Any]]
 
 
 def unshared_sources(nodes: Iterable[Node]) -> Iterator[Call]:
-    """The sources that every worker would read in full. One that acknowledges shares its work."""
+    """The sources that every worker would read in full.
+
+    One that acknowledges shares its work, unless it already has all its records, as a list does.
+    """
     for node in filter(_is_source, nodes):
         if (inner := node.call.inner) is not None:
             yield from unshared_sources(inner.graph.nodes)
-        elif not node.call.declaration.acknowledges:
+        elif not node.call.declaration.acknowledges or node.call.length is not None:
             yield node.call
 
 

@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import time
 from collections import Counter
 from contextlib import suppress
 
@@ -203,6 +204,21 @@ async def test_a_blocking_client_is_read_and_told_from_threads(monkeypatch):
         await until(lambda: told)
     waiting.put(None)
     assert told["a"] is not threading.current_thread()
+
+
+async def test_a_plain_ack_may_block_in_a_thread_beside_an_async_iterator():
+    broker, seen, go = Broker(5), [], threading.Event()
+    source = broker.source(ack=lambda m: go.wait(10) and broker.acked.append(m), executor="thread")
+    async with (source | pf.map(seen.append)).start():
+        await until(lambda: len(seen) == 5)
+        assert not broker.acked
+        go.set()
+    assert broker.is_settled()
+
+
+async def test_a_plain_ack_that_blocks_the_loop_is_reported_once(logs):
+    await (pf.source(range(25), ack=lambda _: time.sleep(0.002)) | "hole").run()
+    assert [event["cure"] for event in logs] == ['add executor="thread"']
 
 
 async def test_only_a_source_with_a_known_end_may_feed_a_stage_that_keeps_everything():

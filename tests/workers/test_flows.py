@@ -46,7 +46,8 @@ def store(batch):
     note("done", *batch)
 
 worker = pf.source(messages(), ack=lambda message: note("acked", message)) | pf.map(handle)
-failing = pf.source([1], ack=print) | pf.map(refuse)
+listed = pf.source([1], ack=print) | pf.map(handle)
+failing = pf.source(iter([1]), ack=print) | pf.map(refuse)
 batched = pf.source(three()) | pf.batch(100) | pf.map(store)
 kept = pf.source(three()) | pf.map(str) | "sort" | "> done"
 once = pf.source(["a"]) | pf.map(handle)
@@ -132,7 +133,14 @@ def test_workers_share_a_source_are_counted_together_and_are_replaced(job, loop)
 
 
 @pytest.mark.parametrize(
-    "flow", ["job:batched", "follow job.py | console", "tcplisten 0 | hole", "< job.py | console"]
+    "flow",
+    [
+        "job:batched",
+        "job:listed",
+        "follow job.py | console",
+        "tcplisten 0 | hole",
+        "< job.py | console",
+    ],
 )
 def test_workers_are_refused_for_a_source_that_each_would_read_in_full(job, flow):
     with job.run(flow, "--workers=2", ready=False, stdout=subprocess.PIPE) as run:

@@ -22,6 +22,7 @@ from inspect import isawaitable
 from itertools import count
 from math import inf
 from sys import maxsize
+from time import monotonic
 from typing import Any, Final
 
 import anyio
@@ -45,7 +46,10 @@ DEFAULT_WINDOW: Final = 1000
 LEAVING_SECONDS: Final = 5.0  # for the calls that are owed when the run has been cancelled
 THREAD_SECONDS: Final = 1.0  # after a stop, for an iterator that is blocked in its thread
 _WATCH_SECONDS: Final = 0.25
+_SLOW_SECONDS: Final = 0.001
+_SLOW_CALLS: Final = 10
 _END: Final = object()
+_IN_MEMORY: Final = list, tuple, range, str, set, frozenset, dict, deque
 
 
 @dataclass(frozen=True)
@@ -77,7 +81,7 @@ class Callbacks:
     acknowledges=True,
     endless=True,
     ends=lambda messages, *_: isinstance(messages, Sized),
-    length=lambda messages, *_: len(messages) if isinstance(messages, list | tuple) else None,
+    length=lambda messages, *_: len(messages) if isinstance(messages, _IN_MEMORY) else None,
     stepped=False,
     in_specs=False,
 )
@@ -88,8 +92,6 @@ def acknowledged_source(
         raise ValueError("with ack, the broker keeps the place: leave out the checkpoint")
     if executor not in (None, "thread"):
         raise ValueError(f'the executor can only be "thread", not {executor!r}')
-    if executor and isinstance(messages, AsyncIterable) and not isinstance(messages, Iterable):
-        raise TypeError("a thread reads plain iterables; an async one needs no executor")
 
     async def run(place: Place, io: IO[Any, Any]) -> None:
         require_reader(place.node, "messages")
@@ -110,15 +112,21 @@ class _Calls:
         self._scopes: set[anyio.CancelScope] = set()
         self._deadline = inf
         self._starting = False
+        self._slow_calls = 0  # in a row
+        self._warnings = RareWarnings(log)
 
     def make(
         self, on_error: Callable[[Exception], object], function: Callable[..., Any], *arguments: Any
     ) -> None:
+        began = monotonic()
         try:
             result = function(*arguments)
         except Exception as error:
             on_error(error)
             return
+        self._slow_calls = self._slow_calls + 1 if monotonic() > began + _SLOW_SECONDS else 0
+        if self._slow_calls == _SLOW_CALLS:
+            self._warnings.warn("ack or nack holds up the event loop", cure='add executor="thread"')
         if result is not None and isawaitable(result):
             self.unfinished += 1
             self._queue.append((result, on_error))
@@ -156,7 +164,7 @@ class _Source:
     def __init__(self, io: IO[Any, Any], callbacks: Callbacks, size: int, in_thread: bool) -> None:
         self._io = io
         self._size = size
-        self._in_thread = in_thread
+        self._in_thread = in_thread  # whether a thread reads the iterator
         self._ack = _as_called(callbacks.ack, in_thread)
         self._nack = _as_called(callbacks.nack, in_thread)
         self._keep_alive = _as_called(callbacks.keep_alive, in_thread)
@@ -177,6 +185,7 @@ class _Source:
 
     async def run(self, messages: Any) -> None:
         self._has_end = isinstance(messages, Sized)
+        self._in_thread &= isinstance(messages, Iterable)
         spawn(self._io, self._watch, "source watcher")
         if self._keep_alive is not None:
             spawn(self._io, self._renew, "source keep_alive")
