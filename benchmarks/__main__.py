@@ -15,6 +15,7 @@ NAMES = [
     "streams",
     "embedding",
     "jobs",
+    "checkpoints",
     "cores",
     "crawl",
     "etl",

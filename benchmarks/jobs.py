@@ -1,26 +1,18 @@
-"""Long jobs: limits, checkpoints by key, and what the options cost
+"""Long jobs: limits, and what the options cost
 
 A mock service allows 60 requests and 8,000 tokens a second, by a sliding window or by a bucket, and
 otherwise answers 429 with Retry-After. A pool of 16 makes 1,000 calls of 20 to 300 tokens through
 httpx, with two throttles and `Retry(4)`. The share of the budget is the least time in which the
 service could have taken those tokens, over the time that it was given them in.
 
-A checkpoint's cost is the CPU time that it adds to a flow. sqlite3 looks up the same keys, which
-are hashes, 500 to a query, and inserts the new ones, with a commit for each 50,000 and a cache of
-64 MB. A job is a run over the first half of the keys, a run over all of them, and the opening of
-the file once more, which is when pipeflow sorts the last run's keys.
-
 The options are timed in a pool of 64, on calls that yield once to the event loop.
 """
 
 import asyncio
 import random
-import sqlite3
 import sys
 import tempfile
 import time
-from contextlib import closing
-from itertools import islice
 from pathlib import Path
 
 import httpx
@@ -29,7 +21,7 @@ import uvloop
 import pipeflow as pf
 
 from . import limited_service as service
-from .harness import ROUNDS, Figure, compare, free_port, rate, server
+from .harness import Figure, compare, free_port, rate, server
 
 AT_MOST = 1 / 1.5
 
@@ -60,62 +52,6 @@ def limits(kind, count=1000):
     yield Figure(f"Good jobs that failed, {kind}", str(failed), "0", not failed)
     yield Figure(f"Calls that got a 429, {kind}", f"{refused:.1%}", "under 1%", refused < 0.01)
     yield Figure(f"Share of the budget used, {kind}", f"{used:.1%}", "95%", used >= 0.95)
-
-
-def keys(count):
-    return (f"{number * 0x9E3779B97F4A7C15 % 2**64:016x}" for number in range(count))
-
-
-def our_job(path, count):
-    options = {} if path is None else {"checkpoint": path, "key": str}
-    for size in count // 2, count, 0:
-        pf.source(keys(size), **options).run_sync()
-
-
-def sqlite_job(path, count):
-    for size in count // 2, count:
-        source = keys(size)
-        if path is None:
-            while list(islice(source, 500)):
-                pass
-            continue
-        with closing(sqlite3.connect(path)) as db:
-            db.executescript(
-                "pragma locking_mode = exclusive; pragma cache_size = -65536;"
-                "create table if not exists done (key primary key) without rowid"
-            )
-            while batch := list(islice(source, 50_000)):
-                new = []
-                for start in range(0, len(batch), 500):
-                    some = batch[start : start + 500]
-                    query = f"select key from done where key in ({','.join('?' * len(some))})"
-                    known = {key for (key,) in db.execute(query, some)}
-                    new += [(key,) for key in some if key not in known]
-                with db:
-                    db.executemany("insert into done values (?)", new)
-
-
-def added_cost(job, count):
-    def measure():
-        with tempfile.TemporaryDirectory() as folder:
-            began = time.process_time()
-            job(None, count)
-            between = time.process_time()
-            job(Path(folder, "state"), count)
-            return count / (time.process_time() - between - (between - began))
-
-    return measure
-
-
-def checkpoints(count, rounds):
-    return compare(
-        f"A checkpoint of {count:,} keys",
-        added_cost(our_job, count),
-        {"sqlite3 alone": added_cost(sqlite_job, count)},
-        unit="keys/CPU s",
-        goals={"sqlite3 alone": AT_MOST},
-        rounds=rounds,
-    )
 
 
 async def call(record):
@@ -153,5 +89,3 @@ def run():
     for kind in "window", "bucket":
         yield from limits(kind)
     yield from options()
-    yield from checkpoints(100_000, ROUNDS)
-    yield from checkpoints(10_000_000, 1)

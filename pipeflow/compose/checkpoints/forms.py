@@ -32,11 +32,11 @@ def form_of(value: object) -> str:
 
 def stored_key(key: object) -> str | int:
     """A record's key as the database has it."""
+    if type(key) is int and -_LARGEST <= key < _LARGEST:
+        return key
     if isinstance(key, PathLike):
         key = fsdecode(key)
     if type(key) is str and key.isascii() and key.isprintable():
-        return key
-    if type(key) is int and -_LARGEST <= key < _LARGEST:
         return key
     if isinstance(key, str | int) and type(key) not in (str, int):
         return stored_key(str.__str__(key) if isinstance(key, str) else int.__int__(key))
