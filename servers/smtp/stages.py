@@ -20,7 +20,7 @@ __all__ = ["dkim", "maildir", "mbox", "smtp", "spool"]
 _SINK: Any = {"delay": Delay.MAYBE_ANY, "outputs": 0, "effects": True}
 
 
-@builtin("SMTP", stepped=False, effects=True, discards_output=True)
+@builtin("SMTP", takes=(Message,), stepped=False, effects=True, discards_output=True)
 def smtp(
     to: str,
     *,
@@ -48,7 +48,7 @@ def smtp(
     return lambda io: Sender(io, hop).run()
 
 
-@builtin("DKIM", stateless=True)
+@builtin("DKIM", takes=(Message,), stateless=True)
 def dkim(*keys: str | SigningKey) -> Map[Message, Message]:
     """Sign each mail message, with the keys for the domain of its From header or the nearest above.
 

@@ -26,8 +26,6 @@ from .sending import send, sends_mail
 from .shares import PROCESSES, Shares
 from .spooled import spooled
 
-_OURS = ("dkim", "smtp", "end")  # The engine puts the last after any flow that writes.
-
 
 class Relay:
     """A running relay. `run` is its pipeline's, and `tally` counts what it has done."""
@@ -65,7 +63,8 @@ def relay_pipeline(
 
     def process_for(sender: pf.Flow[Message, Any]) -> pf.Flow[Message, Any]:
         process = sender if first is None else first | sender
-        is_ours = all(node.call.declaration.name in _OURS for node in process.graph.nodes)
+        kinds = [node.call.declaration for node in process.graph.nodes]
+        is_ours = all(Message in kind.takes or kind.hidden for kind in kinds)
         # A stage of the user's may sign, and must see the message as the next hop will.
         return finish() | process if sends_mail(process) and not is_ours else process
 

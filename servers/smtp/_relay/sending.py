@@ -65,7 +65,8 @@ def send(
 
 
 def sends_mail(flow: pf.Flow[Any, Any]) -> bool:
-    return any(node.call.declaration.name == "smtp" for node in flow.graph.nodes)
+    kinds = (node.call.declaration for node in flow.graph.nodes)
+    return any(Message in kind.takes and kind.effects for kind in kinds)
 
 
 def read_password(file: str | os.PathLike[str]) -> str:
@@ -85,7 +86,13 @@ def client_context(ca_file: str) -> ssl.SSLContext:
 
 
 @builtin(
-    "smtp", delay=Delay.NONE, stepped=False, effects=True, discards_output=True, in_specs=False
+    "smtp",
+    delay=Delay.NONE,
+    takes=(Message,),
+    stepped=False,
+    effects=True,
+    discards_output=True,
+    in_specs=False,
 )
 def _smtp(*hops: Hop) -> Work[Message, Message]:
     return lambda io: Sender(io, *hops).run()
