@@ -117,7 +117,7 @@ class Meter:
     """One running stage's use of a `Rate`. Those who wait for one key pass in their order."""
 
     def __init__(self, io: IO[Any, Any], rate: Rate) -> None:
-        self.rate, self._io = rate, io
+        self.rate, self._io, self._time = rate, io, io._stage.dispatcher.loop.time
         now = io.now()
         with _lock:
             offset = _offsets.setdefault(current_token().native_token, monotonic() - now)
@@ -129,11 +129,11 @@ class Meter:
         self._call_soon = from_any_thread()
 
     def now(self) -> float:
-        return self._io.now() + self._shift
+        return self._time() + self._shift
 
     def try_to_spend(self, charge: Charge) -> bool:
         rate, (key, cost) = self.rate, charge
-        rate.last_used = now = self._io.now() + self._shift
+        rate.last_used = now = self._time() + self._shift
         with _lock:
             allowance = rate.allowances.get(key) or rate.allowance(key, now)
             spent, has_room = allowance.spent, allowance.used + cost <= rate.count

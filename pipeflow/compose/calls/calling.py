@@ -88,6 +88,8 @@ class Caller:
     def first_attempt(self) -> Callable[[Any], Any]:
         """The function, within whatever its options put around each record's first call."""
         begin = self.function if self.settings.timeout is None else self._begin
+        if self.executor is not None:
+            begin = self._call_in_child
         if self._streak is not None:
             begin = partial(self._begin_noting_success, begin)
         if self._retrying is None:
@@ -101,6 +103,19 @@ class Caller:
             return await result if is_pending(result := begin(record), record) else result
 
         return lambda record: later(record) if state.closed_until else begin(record)
+
+    async def _call_in_child(self, record: Any) -> Any:
+        assert self.executor is not None
+        submission = self.executor.submit(record, self.bell.ring, self.stage.context)
+        try:
+            while not submission.done:
+                await self.io.wait(self.bell)
+        finally:
+            submission.withdraw()
+        result, error = submission.outcome
+        if error is not None:
+            raise error
+        return result
 
     def _begin_noting_duration(self, begin: Callable[[Any], Any], record: Any) -> Any:
         async def noting(pending: Awaitable[Any]) -> Any:

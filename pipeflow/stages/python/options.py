@@ -31,6 +31,7 @@ from ...extend.calls import (
     filling,
     write_each,
 )
+from ...extend.flows import Call
 from ...extend.functions import ItemReader, listed
 
 _TRAITS: Final[Traits] = {
@@ -46,8 +47,10 @@ def with_options(
     kind: str, name: str, function: Callable[..., Any], options: Options
 ) -> Flow[Any, Any]:
     settings = CallSettings.of(name, function, options)
-    if kind != "flat_map":
-        return (_map if kind == "map" else _filter)(settings)
+    if kind == "map":
+        return _map(settings, settings.executor is not None)
+    if kind == "filter":
+        return _filter(settings)
     # What an attempt has written cannot be taken back, nor can a thread's clock be stopped.
     is_whole = any([settings.retry, settings.fallback, settings.max_failures])
     gathers = is_whole or settings.executor == "process"
@@ -72,15 +75,25 @@ def _opener(settings: CallSettings, place: Place) -> Callable[[IO[Any, Any]], An
     return lambda io: Caller(io, settings, place.node).as_step()
 
 
-@builtin("map", **_TRAITS)
-def _map(settings: CallSettings) -> Work[Any, Any]:
+def _without_reading_ahead(call: Call) -> Call:
+    """In a pool, the wait for an async call in a child can be a step like any other."""
+    settings = call.args[0]
+    return replace(call, args=(settings, False)) if settings.is_async_in_child else call
+
+
+@builtin(
+    "map",
+    **_TRAITS | {"delay": lambda _, reads_ahead: Delay.MAYBE_ANY if reads_ahead else Delay.NONE},
+    pooled=_without_reading_ahead,
+)
+def _map(settings: CallSettings, reads_ahead: bool) -> Work[Any, Any]:
     def step(place: Place) -> Map[Any, Any]:
         return Map(settings.function, awaits=True, open=_opener(settings, place), recovers=True)
 
     def write(io: IO[Any, Any], record: Any, result: Any, hold: Hold) -> Awaitable[None]:
         return io.output(result, holds=hold)
 
-    return _calling(settings, write) if settings.executor else Placed(step)
+    return _calling(settings, write) if reads_ahead else Placed(step)
 
 
 @builtin("filter", **_TRAITS | {"outputs": 2, "selects": True})
