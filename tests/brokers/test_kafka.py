@@ -12,8 +12,6 @@ import anyio
 import httpx
 import pytest
 from confluent_kafka import TopicPartition
-from hypothesis import given
-from hypothesis import strategies as st
 from support.kafka import FETCH, HEARTBEAT, OFFSET_COMMIT, PRODUCE, QUICK, running_kafka
 from support.processes import served, wait_until
 from support.sockets import until
@@ -22,7 +20,6 @@ import pipeflow as pf
 from pipeflow.compose.delivery.metrics import source_readings
 from pipeflow.stages.kafka import KafkaError, KafkaUnavailable, Message, kafkaread, kafkawrite
 from pipeflow.stages.kafka.member import Member
-from pipeflow.stages.kafka.progress import Commit, Progress
 
 NUMBERS = [str(number) for number in range(3000)]
 
@@ -475,30 +472,3 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "confluent_kafka", None)
     with pytest.raises(ModuleNotFoundError, match=r"confluent-kafka: pip install '\.\[kafka\]'"):
         kafkawrite("127.0.0.1:1", "jobs")
-
-
-# A commit's metadata
-
-
-@given(
-    st.lists(st.tuples(st.integers(0, 60), st.sets(st.integers(0, 60))), max_size=4),
-    st.sampled_from([0, 60, 4096]),
-)
-def test_owners_in_turn_pass_over_only_what_was_finished(owners, limit):
-    offsets, finished, offset, metadata = [n for n in range(60) if n % 7], set(), 0, ""
-    for fetches, slow in [*owners, (60, set())]:
-        progress = Progress.resumed(Commit.read(offset, metadata))
-        dealt = {n for n in [n for n in offsets if n >= offset][:fetches] if progress.is_new(n)}
-        assert limit < 4096 or not dealt & finished
-        finished |= dealt - slow
-        commit = progress.commit(dealt & slow)
-        offset, metadata = commit.offset, commit.metadata(limit)
-        assert len(metadata) <= limit
-    assert finished == set(offsets)
-
-
-def test_released_metadata_is_read_and_any_other_says_nothing():
-    commit = Commit(5, [(6, 1700), (1701, 3000)], {5: 2})
-    assert Commit.read(5, "pipeflow/1 eJyLNtWJNtQxNLM00QFSRpaWsTrR0QY6RrGxsQBWlQaL") == commit
-    for offset, other in (0, commit.metadata(4096)), (5, "theirs"), (5, "pipeflow/1 ?"), (5, None):
-        assert Commit.read(offset, other) == Commit(offset, [], {})

@@ -1,5 +1,7 @@
 """Kafka workers that are killed, stopped and rebalanced; and a backlog of ten million."""
 
+import subprocess
+import sys
 from signal import SIGKILL, SIGTERM
 
 import pytest
@@ -25,6 +27,37 @@ def test_no_record_is_lost(tmp_path, capsys, strategy):
         with capsys.disabled():
             print(crew.check(RECORDS, topic.dead.texts()))
     assert min(crew.faults.values()) >= 2
+
+
+KILLED_BY_A_RECORD = """
+import os, anyio, pipeflow as pf
+from pipeflow.stages import kafkaread
+
+async def work(record):
+    await anyio.sleep(0.001)
+    if record == "50":
+        os._exit(9)
+    print(record, flush=True)
+
+source = kafkaread(*{operands}, once=True, config={config})
+(source | pf.pool(pf.map(work), 8, ordered=False, on_error="isolate")).run_sync()
+"""
+
+
+@pytest.mark.timeout(200)
+def test_a_record_that_kills_its_worker_becomes_the_only_dead_letter():
+    with running_kafka() as kafka:
+        topic, handled = kafka.topic(2), set()
+        topic.add(*map(str, range(400)))
+        operands = kafka.servers, topic.name, topic.group
+        script = KILLED_BY_A_RECORD.format(operands=operands, config=QUICK)
+        for _ in range(10):
+            worker = subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE)
+            handled.update(map(int, worker.stdout.split()))
+            if worker.returncode != 9:
+                break
+        assert (worker.returncode, topic.dead.texts()) == (0, ["50"])
+        assert (handled, topic.committed()) == (set(range(400)) - {50}, [200, 200])
 
 
 @pytest.mark.timeout(900)

@@ -93,7 +93,7 @@ def kafkaread(
     from .member import Membership
     from .reading import TopicSubscription
 
-    membership = Membership(cluster, topic, group, start, batch, once)
+    membership = Membership(cluster, topic, group, start, batch, once, attempts)
     return consume(lambda: TopicSubscription(membership, dead, envelope=envelope), delivery)
 
 

@@ -7,6 +7,7 @@ the two threads share is guarded by `lock`.
 import threading
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any, Final
@@ -43,6 +44,7 @@ class Membership:
     start: str
     batch: int
     once: bool
+    attempts: int
 
     def __post_init__(self) -> None:
         for name in "max.poll.interval.ms", "session.timeout.ms":
@@ -129,10 +131,15 @@ class Member:
                 raise self.error or self.trouble or failure
             step = min(2 * step, 2.0)
 
-    def flush(self) -> None:
-        """Commit, and wait for the answer."""
-        if self._is_subscribed:
+    def note_tried_alone(self, number: int, offset: int) -> None:
+        if (progress := self.partitions.get(number)) is not None:
+            progress.alone = offset
             self._commit_now(list(self.partitions))
+
+    def flush(self) -> None:
+        """Make the last commit, and wait for the answer."""
+        if self._is_subscribed:
+            self._commit_last(list(self.partitions))
             if not self._handed_over:
                 self.uncommitted = 0
 
@@ -200,13 +207,14 @@ class Member:
         self._polled_at = monotonic()
         if batch:
             self.is_down = False
+            self._begin_partitions(batch)
             with self.lock:
                 self._receive(batch)
             self._on_news()
         return _POLL_SECONDS if is_full else 0.0
 
     def _resume(self) -> None:
-        """librdkafka counts the event at a partition's end as a record, and would go on past it."""
+        """librdkafka 2.12 counts the event at a partition's end as a record, and would skip one."""
         consumer = self._consumer
         assigned = consumer.assignment()
         for theirs in consumer.position(assigned):
@@ -214,6 +222,17 @@ class Member:
             if ours and ours.position is not None and theirs.offset > ours.position:
                 consumer.seek(TopicPartition(theirs.topic, theirs.partition, ours.position))
         consumer.resume(assigned)
+
+    def _begin_partitions(self, batch: list[Any]) -> None:
+        """Commit before a partition's first record is tried, in case it kills this process."""
+        new = {n for n, progress in self.partitions.items() if progress.began_at is None}
+        if new and (begun := new.intersection(map(Message.partition, batch))):
+            for message in batch:
+                if (number := message.partition()) in new and not message.error():
+                    self.partitions[number].begin(message.offset())
+                    new.remove(number)
+            with suppress(KafkaError):  # the next commit will report it
+                self._commit_now(list(begun - new))
 
     def _receive(self, batch: list[Any]) -> None:
         if any(map(Message.error, batch)):
@@ -321,6 +340,11 @@ class Member:
         elif error.name() != "REBALANCE_IN_PROGRESS":
             self._warnings.warn("a commit failed, and will be tried again", reason=error.str())
 
+    def _commit_last(self, numbers: list[int]) -> None:
+        for number in numbers:
+            self.partitions[number].is_left = True
+        self._commit_now(numbers)
+
     def _commit_now(self, numbers: list[int]) -> None:
         while offsets := self._offsets(self._commits(numbers)):
             try:
@@ -408,7 +432,7 @@ class Member:
                 self._handover_seconds,
             )
         try:
-            self._commit_now(numbers)
+            self._commit_last(numbers)
         except KafkaError as error:
             self._handed_over |= self._commits(numbers)
             log.info("the last commit before a rebalance was refused", reason=str(error))

@@ -64,7 +64,13 @@ class TopicSubscription(Subscription):
         if member.is_down and not (wait or member.inbox or await self.is_exhausted()):
             raise KafkaUnavailable(str(member.trouble))  # so that a run with an end has one
         with member.lock:
+            is_searching = any(progress.deaths for progress in member.partitions.values())
+            if is_searching and member.inbox and self._is_suspect(member.inbox[0]):
+                self._adopt_suspect(member.inbox.pop(0))
+                return {}
             was_full, ids, earlier = member.is_full, member.inbox[:count], member.earlier_attempts
+            if is_searching:
+                ids = list(takewhile(lambda id: not self._is_suspect(id), ids))
             is_retry = bool(ids) and ids[0] in earlier
             if earlier:  # those go by way of the ledger, and must not be overtaken
                 ids = list(takewhile(lambda id: (id in earlier) == is_retry, ids))
@@ -80,6 +86,23 @@ class TopicSubscription(Subscription):
             self.consumer.adopt(id, count, failed=True)
         return {}
 
+    def _is_suspect(self, id: int) -> bool:
+        message = self._member.messages[id]
+        progress = self._member.partitions.get(message.partition())
+        return progress is not None and progress.is_suspect(message.offset())
+
+    def _is_fatal(self, id: int) -> bool:
+        message = self._member.messages[id]
+        progress = self._member.partitions.get(message.partition())
+        return progress is not None and progress.is_fatal(message.offset())
+
+    def _adopt_suspect(self, id: int) -> None:
+        """With one attempt left, which it makes alone; or with none, if it has died of that."""
+        member, last = self._member, max(self._membership.attempts, 2)
+        member.inbox_bytes -= len(member.messages[id])
+        member.earlier_attempts.pop(id, None)
+        self.consumer.adopt(id, last if self._is_fatal(id) else last - 1)
+
     async def is_exhausted(self) -> bool:
         member = self._member
         with member.lock:
@@ -88,6 +111,8 @@ class TopicSubscription(Subscription):
 
     async def retake(self, attempts: dict[int, int]) -> dict[int, bytes | None]:
         member = self._member
+        for message in [member.messages[id] for id in attempts if self._is_suspect(id)]:
+            await member.thread.call(member.note_tried_alone, message.partition(), message.offset())
         with member.lock:
             stale = member.stale & attempts.keys()
             self._forget(list(stale))
@@ -157,6 +182,10 @@ class TopicSubscription(Subscription):
         for error in refused.values():
             kind = KafkaUnavailable if isinstance(error, KafkaUnavailable) else KafkaError
             raise kind(f"a dead letter could not be stored: {error}", error.code)
+        with member.lock:
+            if any(self._is_fatal(letter.id) for letter in ours):  # so the search is over
+                for progress in member.partitions.values():
+                    progress.deaths = ()
         await self.acknowledge([letter.id for letter in letters])
 
     def _copy(self, letter: DeadLetter) -> Outgoing:
