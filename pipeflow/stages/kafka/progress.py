@@ -2,7 +2,7 @@
 
 The committed offset is the oldest that is unfinished. The metadata has what else is known:
 
-    pipeflow/1 BASE64(ZLIB(JSON([offset, [gap, length, ...], [[distance, attempts], ...], *deaths])))
+    pipeflow/1 BASE64(ZLIB(JSON([offset, [gap, length, ...], [[distance, attempts]...], *deaths])))
 
 Each `gap, length` is a run of finished offsets, counted from the end of the one before. Each
 `distance` is from `offset` to a record that has failed. Metadata that is not ours, or that belongs
