@@ -48,6 +48,7 @@ class Traits(TypedDict, total=False):
     length: Callable[..., int | None]
     batches: bool
     flushes: bool
+    only_waits: bool
     endless: bool
     ends: Callable[..., bool]
     second_half: Call

@@ -7,14 +7,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import AsyncExitStack
 from itertools import islice, pairwise
 from math import inf
-from types import AsyncGeneratorType, FunctionType, MethodType
+from types import AsyncGeneratorType, CellType, FunctionType, MethodType
 from typing import Any, Final
 
+import anyio
 from anyio.abc import TaskGroup
 
 from .contexts import awaited_in
 from .timeouts import AsyncioLimit
 
+_MOST_FRAMES: Final = 3  # of each other task, from its outermost
 _MOST_ITEMS: Final = 100  # of a local list, set or dictionary
 
 
@@ -51,6 +53,16 @@ def has_other_actors(task: Any, coroutine: Any) -> bool:
     chain = list(awaited_chain(coroutine))
     things = _in_use(chain) + [item for each in _locals(chain) for item in _with_items(each)]
     return any(_may_act(thing) for thing in things)
+
+
+def used_by_other_tasks(owners: dict[int, Any]) -> set[int]:
+    """Which of these objects a task other than its owner has to hand. Each is known by its `id`."""
+    found = set()
+    for task in anyio.get_running_tasks():
+        things = gc.get_referents(*islice(awaited_chain(task.coro), _MOST_FRAMES))
+        things += gc.get_referents(*(each for each in things if type(each) is CellType))
+        found |= {key for key in map(id, things) if key in owners and id(owners[key]) != task.id}
+    return found
 
 
 def _may_act(thing: Any) -> bool:

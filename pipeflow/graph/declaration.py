@@ -68,6 +68,7 @@ class Declaration:
     collects: bool = False  # what it takes is lost unless the run succeeds
     batches: bool = False  # what it writes belongs to no one caller, and has no caller's context
     flushes: bool = False  # it writes what it keeps when its wait for input raises `Flush`
+    only_waits: bool = False  # while it waits for receipts, only they can let it go on
     endless: bool = False  # a source with no end of its own, so a stop does not cut it short
     ends: Callable[..., bool] | None = None  # from its arguments: whether it has an end this time
     # A stage that is always joined on behind it, so that each half can fuse with its neighbours.

@@ -285,6 +285,33 @@ async def test_a_stage_is_not_stalled_while_what_it_started_may_act(plain, quick
     assert heard == ["hello"]
 
 
+async def test_a_stage_is_not_stalled_while_a_task_of_another_group_has_its_io(plain, quick_checks):
+    async def speak(io):
+        await anyio.sleep(0.05)
+        io.offer("hello")
+
+    async def speaks_later(io):
+        elsewhere.start_soon(speak, io)
+        heard.append(await io.read())
+
+    ring, heard = pf.label("faninany"), []
+    async with anyio.create_task_group() as elsewhere:
+        await pf.pipe(ring | once(speaks_later) | ring).run(plain=plain)
+    assert heard == ["hello"]
+
+
+async def test_an_acknowledged_source_behind_a_batch_larger_than_its_window_is_a_stall(plain):
+    async def messages():
+        for number in range(9):
+            yield number
+
+    refused = []
+    source = pf.source(messages(), ack=print, nack=lambda n, _: refused.append(n), window=3)
+    with pytest.raises(pf.Stalled, match="waiting for receipts"):
+        await (source | pf.batch(5)).run(plain=plain)
+    assert sorted(refused) == [0, 1, 2]
+
+
 async def test_looking_for_a_stall_never_searches_the_heap(plain, quick_checks, monkeypatch):
     async def sink(io):
         async for _ in io:

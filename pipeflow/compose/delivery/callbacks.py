@@ -83,6 +83,7 @@ class Callbacks:
     ends=lambda messages, *_: isinstance(messages, Sized),
     length=lambda messages, *_: len(messages) if isinstance(messages, _IN_MEMORY) else None,
     stepped=False,
+    only_waits=True,
     in_specs=False,
 )
 def acknowledged_source(

@@ -12,7 +12,7 @@ from typing import Any
 
 import anyio
 
-from ...backend.inspection import has_other_actors, has_timeout
+from ...backend.inspection import has_other_actors, has_timeout, used_by_other_tasks
 from ..receipts import Claim
 from ..stage import Stage
 from ..states import State
@@ -32,14 +32,22 @@ def certain_among(stages: Iterable[Stage], *may_wake: Callable[[Stage], bool]) -
     stalled = stalled_among(stages, *may_wake, _may_be_woken_by_others)
     bells = (stage.awaiting[1] for stage in stalled if stage.awaiting)
     if any(bell and bell.reason in (State.RECEIPTS, State.POOL, State.CALL) for bell in bells):
-        return stalled_among(stalled, _has_given_out_holds)
+        stalled = stalled_among(stalled, _has_given_out_holds)
+    # Last, as it reads every task: one may have been given a stage's `io`, and be kept elsewhere.
+    if owners := {id(stage.io): stage.task for stage in stalled if has_users_frames(stage)}:
+        given_out = used_by_other_tasks(owners)
+        for stage in stalled:
+            stage.shared |= id(stage.io) in given_out
+        return stalled_among(stalled, _may_be_woken_by_others)
     return stalled
 
 
 def has_users_frames(stage: Stage) -> bool:
     """Whether it waits within code that is not a built-in's."""
-    bell = stage.awaiting and stage.awaiting[1]
-    return not stage.node.call.declaration.stepped or (bool(bell) and bell.reason == State.CALL)  # type: ignore[union-attr]
+    kind, bell = stage.node.call.declaration, stage.awaiting[1] if stage.awaiting else None
+    if bell is not None and bell.reason == State.RECEIPTS and kind.only_waits:
+        return False
+    return not kind.stepped or (bell is not None and bell.reason == State.CALL)
 
 
 def has_deadline(stage: Stage) -> bool:
