@@ -193,8 +193,9 @@ class Member:
             if self.awaits_others and self._may_leave():
                 self.awaits_others = False
                 self._on_news()
-        # Pausing throws away what has been fetched, so it is put off until a poll is due.
+        # Pausing throws away what has been fetched, so it is put off for a while.
         if self.is_full and not self._is_paused and now < self._polled_at + self._longest_rest:
+            self._take(consumer.consume(1, 0))  # only a poll hears of a rebalance
             return _POLL_SECONDS
         if is_full := self.is_full:
             consumer.pause(consumer.assignment())
@@ -205,13 +206,16 @@ class Member:
         if not (batch or is_full):
             batch = consumer.consume(1, _POLL_SECONDS)
         self._polled_at = monotonic()
+        self._take(batch)
+        return _POLL_SECONDS if is_full else 0.0
+
+    def _take(self, batch: list[Any]) -> None:
         if batch:
             self.is_down = False
             self._begin_partitions(batch)
             with self.lock:
                 self._receive(batch)
             self._on_news()
-        return _POLL_SECONDS if is_full else 0.0
 
     def _resume(self) -> None:
         """librdkafka 2.12 counts the event at a partition's end as a record, and would skip one."""
