@@ -305,7 +305,10 @@ def test_a_client_that_is_slow_to_speak_is_answered_by_its_recycled_worker(app):
         socket.create_connection(("127.0.0.1", server.port), 20) as slow,
     ):
         for count in 2, 3, 4:  # This outlasts the second that SIGHUP allows.
-            assert who(server.port)[1] == "old"
+            # The worker before the newest goes on accepting for a moment.
+            while (answer := who(server.port))[0] in pids(server)[: count - 2]:
+                pass
+            assert answer[1] == "old"
             server.wait_for("worker started", count=count)
         slow.sendall(b"who\n")
         assert slow.recv(99) == b"%d old\n" % pids(server)[0]
