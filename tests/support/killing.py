@@ -60,7 +60,8 @@ class Workers:
         while self.handled().total() == before and time.monotonic() < deadline:
             time.sleep(0.1)
         time.sleep(self._chance.uniform(0.2, 1.5))
-        assert [process.poll() for process, _ in self._running] == [None] * 2, self.log()
+        statuses = [process.poll() for process, _ in self._running]
+        assert statuses == [None] * 2, f"{statuses}\n{self.log()}"
         process, out = self._running.pop(self._chance.randrange(2))
         chosen = signals[self.faults.total() % len(signals)]
         had_begun = out.exists()

@@ -224,7 +224,11 @@ class Member:
         for theirs in consumer.position(assigned):
             ours = self.partitions.get(theirs.partition)
             if ours and ours.position is not None and theirs.offset > ours.position:
-                consumer.seek(TopicPartition(theirs.topic, theirs.partition, ours.position))
+                try:
+                    consumer.seek(TopicPartition(theirs.topic, theirs.partition, ours.position))
+                except KafkaException as error:
+                    if error.args[0].name() != "_STATE":  # not being fetched, as in a rebalance
+                        raise
         consumer.resume(assigned)
 
     def _begin_partitions(self, batch: list[Any]) -> None:
