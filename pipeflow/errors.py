@@ -94,6 +94,7 @@ class StageError(Error):
 
     record: str | None = None
     has_receipts = False  # the stage had records whose source hears, or has heard, of a failure
+    culprits: frozenset[int] = frozenset()  # the `id`s of their receipts
 
     def __init__(self, stage: str, cause: BaseException) -> None:
         super().__init__(stage, cause)

@@ -5,6 +5,7 @@ nothing for the supervision, and when it fails the streams come back intact.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Final, TypeVar
 
 from ..core.io import IO
@@ -12,7 +13,7 @@ from ..core.link_states import StreamState
 from ..declare import builtin
 from ..errors import SpecError, StageError, Stalled, Unfinished
 from ..flow import Flow, as_flow, pipe
-from ..graph.declaration import Delay
+from ..graph.declaration import Call, Delay
 from ..graph.graph import Connector
 from ..graph.steps import check_callback
 from ..log import Logger, RareWarnings
@@ -57,6 +58,18 @@ class _Forms:
         self.warnings = RareWarnings(log)
 
 
+def _guarded(call: Call, guard: Guard, on_error: OnError) -> Call:
+    """In a service its stages fail one by one, and its own `on_error` still hears of that."""
+    forms, own, again = call.args
+
+    def tell_both(error: Exception) -> None:
+        on_error(error)
+        if own is not None:
+            own(error)
+
+    return replace(call, args=(_Forms(guard(forms.flow, tell_both)), tell_both, again))
+
+
 @builtin(
     "supervisor",
     delay=lambda forms, *_: Delay.UNKNOWN if forms.flow.delays else Delay.NONE,
@@ -65,6 +78,7 @@ class _Forms:
     hidden=True,
     in_specs=False,
     inner=lambda forms, *_: forms.flow,
+    guarded=_guarded,
 )
 async def _supervisor(
     io: IO[Any, Any], forms: _Forms, on_error: OnError | None, again: bool

@@ -85,6 +85,15 @@ def failure_of(stage: "Stage", error: BaseException) -> BaseException | None:
     return failure.with_traceback(None)
 
 
+def note_receipts(error: StageError, claims: list[Claim]) -> None:
+    """Those of the stage that raised it first, and not of a caller through which it has passed."""
+    if not error.has_receipts:
+        error.has_receipts = True
+        error.culprits = frozenset(
+            id(receipt) for claim in set(claims) for receipt in claim.receipts()
+        )
+
+
 def show_record(
     error: StageError, record: object, claim: Claim | None, stage: "Stage", node: Node
 ) -> None:

@@ -17,17 +17,24 @@ def waiting_batches(
 ) -> list[Stage]:
     """The stages that can flush, and keep any of `wanted` while they wait for input.
 
-    With `timed`, only those that also wait for a time. With `whole`, none unless they have all.
+    With `timed`, only those that also wait for a time. With `whole`, none unless they have all,
+    but for results that a pool keeps until earlier ones have come.
     """
     stages, found = [], set()
     for stage in run.flushers:
         is_timed = stage.awaiting is not None and stage.awaiting[2] < inf
-        if stage.inputs[0].reader is not None and (is_timed or not timed):
-            kept = {part for claim in stage.claims() for part in claim.ancestry() if part in wanted}
-            if kept:
-                stages.append(stage)
-                found |= kept
+        is_waiting = stage.inputs[0].reader is not None and (is_timed or not timed)
+        if is_waiting and (kept := _kept_by(stage, wanted)):
+            stages.append(stage)
+            found |= kept
+    for pool in run.pools if whole and stages and len(found) < len(wanted) else ():
+        if pool.collector.buffered and not pool.collector.due:
+            found |= _kept_by(pool.collector.stage, wanted)
     return [] if whole and len(found) < len(wanted) else stages
+
+
+def _kept_by(stage: Stage, wanted: Collection[Claim]) -> set[Claim]:
+    return {part for claim in stage.claims() for part in claim.ancestry() if part in wanted}
 
 
 class FlushRequest:

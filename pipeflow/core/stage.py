@@ -16,7 +16,7 @@ from ..errors import EndOfFile, StageError, Unfinished
 from ..fusion.fused import Fusion
 from ..graph.graph import Node
 from .dispatcher import MAX_DEPTH, PARK, PARKED, Dispatcher, is_entered_already
-from .endings import Cancelled, close_shares, fail_receipts, failure_of
+from .endings import Cancelled, close_shares, fail_receipts, failure_of, note_receipts
 from .lifecycle import TABLE, Action, Event, Life
 from .link import EMPTY, Link
 from .receipts import MIXED, Claim
@@ -558,8 +558,8 @@ class Stage(Waiter):
                 error = remainder
         if error is not None and (failure := failure_of(self, error)) is not None:
             # Before severing: an end of file would let `sort` or a file take this for success.
-            if isinstance(failure, StageError) and self.claims():
-                failure.has_receipts = True
+            if isinstance(failure, StageError) and (claims := self.claims()):
+                note_receipts(failure, claims)
             self.pipeline.fail(failure)
             self.streams.count_peeked()
         if self.claim is not None or self.shares is not None:

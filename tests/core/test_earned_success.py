@@ -317,3 +317,10 @@ async def test_an_error_shows_no_record_of_a_client_or_of_a_secret_stage():
         async with (pf.source("x") | pf.map(parse)).start(show_records=False) as run:
             await run
     assert caught.value.record is None
+
+
+async def test_a_timed_batch_goes_out_when_the_rest_of_the_window_waits_behind_it():
+    source = pf.source(range(9), ack=lambda number: None, window=5)
+    way = pf.branch(lambda number: number == 0, pf.map_batch(list, 99, within=600))
+    with anyio.fail_after(20):
+        assert await (source | way).collect() == list(range(9))

@@ -89,3 +89,35 @@ def test_a_bad_per_key_is_refused(options, error):
         pf.pool(pf.map(str), 2, **options)
     with pytest.raises(error, match="per_key"):
         pf.recurse(pf.map(str), list, **options)
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+@pytest.mark.parametrize("per_key", [1, 2])
+async def test_a_key_stays_with_a_process_that_has_read_its_record(ordered, per_key):
+    working, begun = [], []
+
+    @pf.stage
+    async def reads_first(io):
+        while True:
+            number = await io.read()
+            begun.append(number)
+            working.append(number % 2)
+            assert working.count(number % 2) <= per_key
+            for _ in range(number % 5):
+                await anyio.lowlevel.checkpoint()
+            working.remove(number % 2)
+            await io.output(number)
+
+    options = {"key": lambda number: number % 2, "per_key": per_key}
+    pool = pf.pool(reads_first(), 6, ordered, window=4, **options)
+    results = await (pf.source(range(60)) | pool).collect()
+    assert (results if ordered else sorted(results)) == list(range(60))
+    if per_key == 1:
+        assert [number for number in begun if number % 2] == list(range(1, 60, 2))
+    crawl = pf.recurse(reads_first(), lambda n: range(1, 30) if n == 0 else [], 6, **options)
+    assert sorted(await (pf.source([0]) | crawl).collect()) == list(range(30))
+
+
+async def test_the_records_of_one_key_fill_one_batch():
+    pool = pf.pool(pf.batch(3), 3, key=lambda number: 0)
+    assert await (pf.source(range(6)) | pool).collect() == [[0, 1, 2], [3, 4, 5]]

@@ -325,3 +325,8 @@ async def test_looking_for_a_stall_never_searches_the_heap(plain, quick_checks, 
             await until(lambda: logs)
             holds[0].release()
             await run
+
+
+async def test_a_batch_larger_than_an_acknowledging_sources_window_is_a_stall():
+    with pytest.raises(pf.Stalled):
+        await (pf.source(range(20), ack=print, window=5) | pf.batch(8)).run()

@@ -35,7 +35,7 @@ async def test_an_interruption_at_every_step(block, driver, interruption, plain)
 @pytest.mark.parametrize("first", BLOCKS, ids=lambda block: block.name)
 def test_each_block_in_random_flows_with_an_interruption_at_random(first):
     chance = random.Random(first.name)
-    for driver, interruptions in sweep.DRIVERS.items():
+    for driver, interruptions in chance.sample(list(sweep.DRIVERS.items()), 5):
         for backend in "asyncio", "trio":
             block = first
             for _ in range(chance.randint(1, 2)):

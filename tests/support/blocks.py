@@ -176,16 +176,25 @@ def diverting(t):
     return pf.map(picky, errors=pf.map(lambda failed: t.step(failed.record)))
 
 
+def falling_back(t):
+    def picky(record):
+        if is_first(record):
+            raise LookupError
+        return (*record, "m")
+
+    return pf.map(picky, fallback=lambda failed: marking(t)(failed.record), max_failures=1000)
+
+
 def two_ways(t, how):
     split, join = pf.label(how), pf.label("faninany")
     return pf.pipe(split | pf.map(slowly(t)) | join, split | pf.map(marking(t)) | join)
 
 
-def recurse(t, inner):
+def recurse(t, inner, **options):
     def children(result):
         return [] if result[-1:-3:-1] == ("m", "child") else [(*result, "child")]
 
-    return pf.recurse(inner(t), children, 2)
+    return pf.recurse(inner(t), children, 2, **options)
 
 
 def slow_map(t):
@@ -219,6 +228,22 @@ BLOCKS = [
     Block("unordered pool", lambda t: pf.pool(slow_map(t), 2, False), marked, **UNORDERED),
     Block("keyed pool", lambda t: pf.pool(slow_map(t), 3, key=parity), marked),
     Block("pool per key", lambda t: pf.pool(slow_map(t), 3, key=bool, per_key=2), marked),
+    Block("keyed pool that delays", lambda t: pf.pool(reads_first(t), 3, key=parity), marked),
+    Block(
+        "unordered pool of batches per key",
+        lambda t: pf.pool(map_batch(t, 0), 3, False, key=bool, per_key=2),
+        marked,
+        shares_fate=True,
+        **UNORDERED,
+    ),
+    Block("fallback", falling_back, marked, lock_step=True),
+    Block("keyed throttle", lambda t: pf.throttle(1, 0.001, key=parity), same, **UNORDERED),
+    Block(
+        "recurse per key",
+        lambda t: recurse(t, reads_first, key=parity, per_key=1, unique=lambda record: object()),
+        with_child,
+        **UNORDERED,
+    ),
     Block("restarting pool", lambda t: pf.pool("fanout | take 2", 1), same, is_positional=True),
     Block("batch", lambda t: pf.batch(2) | pf.flat_map(list), same, **KEEPS),
     Block("timed batch", lambda t: pf.batch(3, 0) | pf.flat_map(list), same, **KEEPS),

@@ -107,7 +107,33 @@ async def merged(t):
     assert set(t.succeeded) == set(t.given)
 
 
-async def checkpointed(t):
+async def acknowledged(t):
+    async def messages():
+        for record in RECORDS:
+            await anyio.lowlevel.checkpoint()
+            t.step()
+            t.given.append(record)
+            yield record
+
+    async def ack(record):
+        await anyio.lowlevel.checkpoint()
+        t.settle(record, True)
+
+    def nack(record, error):
+        if "when the message came" in str(error):  # it went back without entering the flow
+            t.given.remove(record)
+        else:
+            t.settle(record, False)
+
+    await run_flow(t, pf.source(messages(), ack=ack, nack=nack))
+    assert set(t.succeeded) == set(t.given)
+
+
+async def checkpointed_by_key(t):
+    await checkpointed(t, key=str)
+
+
+async def checkpointed(t, key=None):
     lines = [str(number) for (number,) in RECORDS]
 
     async def rows():
@@ -119,9 +145,10 @@ async def checkpointed(t):
 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "job.state")
-        await run_flow(t, pf.source(rows(), checkpoint=path) | pf.map(lambda line: (int(line),)))
+        source = pf.source(rows(), checkpoint=path, key=key)
+        await run_flow(t, source | pf.map(lambda line: (int(line),)))
         again = []
-        await (pf.source(lines, checkpoint=path) | pf.map(again.append)).run()
+        await (pf.source(lines, checkpoint=path, key=key) | pf.map(again.append)).run()
     for line in lines:
         t.settle((int(line),), line not in again)
 
@@ -203,6 +230,10 @@ async def run_service(t, ask):
             if isinstance(error, pf.StageError):
                 assert type(error.__cause__) is Injected, error
                 assert record == t.failed_on or t.block.shares_fate, "another caller's error"
+            elif t.has("error"):
+                assert type(error) is pf.Unfinished, error
+                assert t.block.shares_fate, error
+                assert record != t.failed_on, "its own error was kept from it"
             else:
                 assert t.has("cancel") or (t.has("stop") and type(error) is pf.ServiceClosed), error
         if t.interruption in ("error", "caller leaves"):
@@ -218,7 +249,9 @@ IN_SERVICES = "cancel", "stop", "error", "caller leaves"
 DRIVERS = {
     with_receipts: IN_FLOWS,
     merged: IN_FLOWS,
+    acknowledged: IN_FLOWS,
     checkpointed: IN_FLOWS,
+    checkpointed_by_key: IN_FLOWS,
     threaded: ("stop", "cancel"),
     called: IN_SERVICES,
     streamed: IN_SERVICES,
@@ -226,7 +259,7 @@ DRIVERS = {
 
 
 def fits(block, driver):
-    if driver is checkpointed:
+    if driver in (checkpointed, checkpointed_by_key, acknowledged):
         return not block.is_positional
     return not (block.needs_more and DRIVERS[driver] is IN_SERVICES)
 

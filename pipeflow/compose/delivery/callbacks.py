@@ -192,6 +192,7 @@ class _Source:
             spawn(self._io, self._renew, "source keep_alive")
         try:
             with self._reading:
+                self._io._stage.trust_scope()  # so that a stall behind it is known to be one
                 async with _opened(messages, self._in_thread) as iterator:
                     await self._deal_and_settle(iterator)
         finally:
@@ -262,9 +263,13 @@ class _Source:
     def _fail(self, error: Exception) -> None:
         if self._error is None and not self._io._stage.pipeline.cancelled:
             self._error = error
-            self._reading.cancel()
+            self._stop_reading()
         else:
             self._warnings.warn("an ack or nack failed", error=repr(error))
+
+    def _stop_reading(self) -> None:
+        self._reading.cancel()
+        self._io._stage.alert()
 
     def _on_progress(self) -> None:
         if self._room.waiters:
@@ -290,7 +295,7 @@ class _Source:
                 self._end_output()
                 await self._until_settled()
                 if self._is_taking:
-                    self._reading.cancel()
+                    self._stop_reading()
 
     async def _renew(self) -> None:
         with self._renewing:

@@ -79,7 +79,8 @@ def pool(  # type: ignore[misc]
     error fails that record's receipts, is logged, and the process is rebuilt. With `max_processes`,
     the pool grows while work waits, and shrinks again. Records with the same `key`, which is a
     plain function, are handled one at a time, in order; or else `per_key` at a time. Those that
-    wait for their key's turn take no process, but count towards the window.
+    wait for their key's turn take no process, but count towards the window. If `flow` delays
+    records, as a batch does, a key stays with its process until all its records have left that.
 
     With `"auto"` for `processes`, the pool measures its records' times and failures, and keeps to
     the size past which more would add little: at most `max_processes`, by default 1,000. It does
@@ -195,7 +196,10 @@ async def _run(io: IO[Any, Any], settings: PoolSettings) -> None:
     # A process that keeps everything until end of file has no order to keep.
     is_ordered = settings.ordered and not io.at_end and not settings.flow.graph.keeps_receipts
     window = settings.window if is_ordered else None
-    collector = Collector(stage, window, delays=settings.flow.delays)
+    marks = (is_ordered and settings.flow.delays) or (
+        settings.has_lasting_turns and settings.make_dealer is None
+    )
+    collector = Collector(stage, window, marks=marks)
     dealer = (settings.make_dealer or (AutoDealer if settings.is_auto else Dealer))(
         settings, collector
     )

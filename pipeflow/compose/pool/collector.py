@@ -134,13 +134,13 @@ class Outbox(Waiter):
 class Collector(Waiter):
     """As the writer of the pool's output, it is woken when a result has been consumed."""
 
-    def __init__(self, stage: Stage, window: int | None, *, delays: bool) -> None:
-        """Without a `window`, results are not ordered. `delays` is of the processes."""
+    def __init__(self, stage: Stage, window: int | None, *, marks: bool) -> None:
+        """Without a `window`, results are not ordered. With `marks`, records carry their jobs."""
         super().__init__(stage.dispatcher)
         self.stage = stage
         self.parked = True
         self.is_ordered, self.window = window is not None, window or 0
-        self.marks = self.is_ordered and delays  # records carry their jobs
+        self.marks = marks
         self.order = Order()
         self.bypasses = bypasses_of(stage.pipeline.engine)
         self.held = 0  # results that a bypass holds back

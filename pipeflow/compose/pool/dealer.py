@@ -17,14 +17,16 @@ from ...core.lifecycle import Life
 from ...core.link import EMPTY, Link
 from ...core.receipts import MIXED, Claim
 from ...core.stage import Group, Stage
+from ...core.stalls.analysis import waits_on
 from ...core.waiting import Bell, Waiter
 from ...errors import StageError, Unfinished
 from ...graph.declaration import INPUT, OUTPUT
 from .collector import Collector, Job, Order, Outbox
 from .settings import PoolSettings
-from .turns import NO_KEY, Turns
+from .turns import NO_KEY, LastingTurns, Turns
 
 IDLE_SECONDS: Final = 5.0  # before a process beyond the first `processes` is retired
+_RECHECK_SECONDS: Final = 0.025
 _RUNNING: Final = Life.RUNNING
 
 
@@ -42,6 +44,7 @@ class Process(Waiter):
         "pipeline",
         "seen",
         "stream",
+        "turns",
     )
 
     pipeline: Group
@@ -52,6 +55,7 @@ class Process(Waiter):
         self.parked, self.busy, self.is_watched = True, False, False
         self.job: Job | None = None  # while it is busy, in an ordered pool
         self.key: Hashable = NO_KEY
+        self.turns = 0  # how many records it has, if their turns last
         self.seen = -1  # how many it had consumed when the dealer last looked for idle ones
         inbox.set_writer(self)
         if outbox is not None:
@@ -59,6 +63,11 @@ class Process(Waiter):
 
     def note_finish(self) -> None:
         """It has consumed a record while `is_watched`."""
+
+    def is_starved(self) -> bool:
+        """Whether nothing but more input could make it go on."""
+        has_result = self.outbox is not None and self.outbox.link.record is not EMPTY
+        return not (self.busy or has_result) and all(map(waits_on, self.pipeline.all_stages()))
 
     def give(self, record: Any, claim: Claim | None, job: Job | None) -> bool:
         """A record that has waited, with a share of its claim. True if it is consumed already."""
@@ -87,13 +96,26 @@ class Process(Waiter):
                         collector.advance(job.order)
             if self.inbox.severed:
                 return dealer.close()
-            if self.key is NO_KEY or (waiting := dealer.turns.next_of(self.key)) is None:
+            if self.key is NO_KEY or (waiting := dealer.turns.next_for(self)) is None:
                 self.busy, self.key = False, NO_KEY
                 dealer.free.append(self)
                 break
             if not self.give(*waiting):
                 break
         return dealer.deal()
+
+
+class _KeyedJob(Job):
+    """Its key's turn lasts until it is gone."""
+
+    __slots__ = ("key", "turns")
+    key: Hashable
+    turns: LastingTurns
+
+    def on_gone(self) -> None:
+        if self.process is not None:
+            self.turns.leave(self.key, self.process)
+        super().on_gone()
 
 
 class Dealer(Waiter):
@@ -107,7 +129,8 @@ class Dealer(Waiter):
         self.settings = settings
         self.parked = True
         self.free: deque[Process] = deque()
-        self.turns = Turns(settings.per_key)
+        self.lasting = LastingTurns(settings.per_key) if settings.has_lasting_turns else None
+        self.turns = self.lasting or Turns(settings.per_key)
         self.room = settings.limit  # how many processes may be busy
         self.notes_full = False
         self.inputs: list[Link] = []
@@ -126,6 +149,7 @@ class Dealer(Waiter):
         self._closed = False
         self._ended = Bell(self._wakers)
         self._retiring = Alarm(self.dispatcher.loop, self._retire_idle)
+        self._recheck = Alarm(self.dispatcher.loop, self.deal)
         self._context = copy_context()
         self._overdue: Job | None = None  # too much waits for it, so its batch must go out short
         self._flush = FlushRequest(collector.stage.pipeline.engine, self._batches_in_the_way)
@@ -159,6 +183,7 @@ class Dealer(Waiter):
                 await stage.io.wait(self._ended)
         finally:
             self._retiring.cancel()
+            self._recheck.cancel()
 
     def _stop_dealing(self) -> None:
         self._closed = True
@@ -221,6 +246,14 @@ class Dealer(Waiter):
                 has_turn = self.turns.begin(key := context.run(self._key, record), record)
             except Exception as error:
                 return self.reject(claim, "pool key", error, handled)
+            if self.lasting is not None:
+                # Where results have no order, each job is first in one of its own.
+                job = self._keyed_job(self.lasting, key, claim, order or Order())
+                if not has_turn:
+                    self.turns.wait(key, (record, job, job))
+                elif (process := self._process_for(key, process)).give(record, job, job):
+                    process.wake()
+                return True
         if order is not None:
             if collector.marks:
                 claim = job = Job(collector, claim and claim.share())
@@ -247,6 +280,28 @@ class Dealer(Waiter):
             job.finish()
         return True
 
+    def _keyed_job(
+        self, turns: LastingTurns, key: Hashable, claim: Claim | None, order: Order
+    ) -> Job:
+        job = _KeyedJob(self.collector, claim and claim.share())
+        job.number = self._jobs_made = self._jobs_made + 1
+        job.turns, job.key, job.order = turns, key, order
+        order.jobs.append(job)
+        return job
+
+    def _process_for(self, key: Hashable, preferred: Process | None = None) -> Process:
+        """Take a free process for a record whose key's turn has come."""
+        lasting = None if key is NO_KEY else self.lasting
+        process: Process | None = (lasting and lasting.bound_to(key)) or preferred
+        if process is not None:
+            self.free.remove(process)
+        else:
+            process = self._take_free() if self.free else self._start()
+        process.key = key
+        if lasting is not None:
+            lasting.enter(key, process)
+        return process
+
     def _is_full(self, order: Order) -> bool:
         return len(order.jobs) - order.kept + len(self.collector.due) >= self.window
 
@@ -260,6 +315,10 @@ class Dealer(Waiter):
                 self._overdue = oldest
                 self._flush.look_now()
             if not self.settings.has_keepers:
+                return None
+            # The records of other processes' keys would pile up for as long as it was at work.
+            if self.lasting is not None and not oldest.process.is_starved():
+                self._recheck.ring_by(self.dispatcher.loop.time() + _RECHECK_SECONDS)
                 return None
         return oldest.process  # type: ignore[no-any-return]
 
@@ -294,8 +353,10 @@ class Dealer(Waiter):
 
     def reject(self, claim: Claim | None, name: str, cause: Exception, handled: object) -> bool:
         """A user's function has raised for a record. True if the pool is to go on without it."""
-        if cause.__context__ is handled:  # by whichever stage woke us
-            cause.__context__ = None
+        first: BaseException = cause
+        while first.__context__ not in (None, handled, cause):
+            first = first.__context__
+        first.__context__ = None  # or it would be what the stage or caller that woke us is handling
         error = StageError(name, cause)
         if self.settings.on_error is None:
             self.stage.pipeline.fail(error)
@@ -335,7 +396,7 @@ class Dealer(Waiter):
 
     def _retire_idle(self) -> None:
         """Not a timeout of the stage's: one that has a timeout is live, and would hide a stall."""
-        idle = [process for process in self.free if process.seen == process.inbox.consumed]
+        idle = [each for each in self.free if each.seen == each.inbox.consumed and not each.turns]
         retiring = set(idle[: max(0, len(self.processes) - self.settings.processes)])
         staying = [process for process in self.free if process not in retiring]
         self.free.clear()
@@ -372,7 +433,9 @@ class Dealer(Waiter):
         self.turns.clear()
 
     def _wakers(self) -> Iterator[Stage]:
-        if self._batches_in_the_way():
+        job = self._overdue
+        is_to_be_fed = self._recheck.is_set and job is not None and job.process.is_starved()
+        if is_to_be_fed or self._batches_in_the_way():
             return
         ends = [process.inbox.consumer for process in self.processes if process.busy]
         if self.inputs[0].record is EMPTY:

@@ -68,15 +68,17 @@ class _Search:
 
 
 class _Ticket(Marker):
-    __slots__ = ("search",)
+    __slots__ = ("key", "process", "search")
     owner: "_LoopDealer"
 
-    def __init__(self, dealer: "_LoopDealer", search: _Search, root: Claim | None) -> None:
-        Marker.__init__(self, dealer, root)
-        self.search = search
-        dealer.tickets += 1
+    def __init__(self, process: "_LoopProcess") -> None:
+        Marker.__init__(self, process.dealer, process.root)
+        self.process, self.search, self.key = process, process.search, process.key
+        self.owner.tickets += 1
 
     def on_gone(self) -> None:
+        if self.owner.lasting is not None:
+            self.owner.lasting.leave(self.key, self.process)
         self.owner.tickets -= 1
         if not self.owner.tickets:
             self.owner.deal()
@@ -92,7 +94,7 @@ class _LoopProcess(Process):
         self.busy, self.search, self.root = True, search, claim
         self.dealer.tally.looped += 1
         if self.dealer.has_tickets:
-            claim = _Ticket(self.dealer, search, claim)
+            claim = _Ticket(self)
         return (
             self.inbox.put(record, None) if claim is None else self.inbox.hand_over(record, claim)
         )
@@ -146,8 +148,7 @@ class _LoopDealer(Dealer):
                 if root is not None and root.error is not None and search.has_caller:
                     root.abandon(root.error)  # its caller has been told
                 elif key is NO_KEY or self.turns.begin(key, record):
-                    process: Any = self._take_free() if free else self._start()
-                    process.key = key
+                    process: Any = self._process_for(key)
                     if process.give(record, root, search):
                         process.wake()
                 else:

@@ -31,6 +31,11 @@ class PoolSettings:
         return all(node.call.declaration.stateless for node in self.flow.graph.nodes)
 
     @cached_property
+    def has_lasting_turns(self) -> bool:
+        """Whether a process may still be at work on a key's record after it has consumed it."""
+        return self.key is not None and self.flow.delays and not self.flow.graph.keeps_receipts
+
+    @cached_property
     def has_keepers(self) -> bool:
         """Whether some stage may keep a record until more come, and cannot be told to flush."""
         keeping = Delay.ONE, Delay.SOME, Delay.ALL, Delay.UNKNOWN

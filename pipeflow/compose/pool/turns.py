@@ -1,6 +1,6 @@
 """Which keys a pool is working on, and the records that wait for their key's turn."""
 
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterator
 from typing import Any, Final
 
@@ -44,8 +44,9 @@ class Turns:
         self.waiting[key].append(record)
         self.count += 1
 
-    def next_of(self, key: Hashable) -> Waiting | None:
-        """The record that a process is to take after one of this key; or None, if it is free."""
+    def next_for(self, process: Any) -> Waiting | None:
+        """The record that a process is to take after one of its `key`; or None, if it is free."""
+        key = process.key
         if self.waiting and key in self.waiting:
             return self.remove(key, 0)
         if running := self._running.pop(key) - 1:
@@ -67,3 +68,77 @@ class Turns:
     def clear(self) -> None:
         self.waiting.clear()
         self.count = 0
+
+
+class LastingTurns(Turns):
+    """For processes that delay records: a turn lasts until the record has left its process.
+
+    Meanwhile that process is given the key's later records, for it may need them to fill a batch.
+    It takes those that wait in the order that they came, so none waits behind a newer one.
+    """
+
+    __slots__ = ("_holders", "_wanted")
+
+    def __init__(self, per_key: int) -> None:
+        super().__init__(per_key)
+        # How many records of each key each process has. While any waits, these processes stay.
+        self._holders: dict[Hashable, dict[Any, int]] = {}
+        # The keys of the waiting records that each process could take, by the record's `id`.
+        self._wanted: dict[Any, OrderedDict[int, Hashable]] = {}
+
+    def begin(self, key: Hashable, record: object) -> bool:
+        """Whether the record need not wait. It is counted by `enter`."""
+        if (holders := self._holders.get(key)) is None:
+            check_key(key, record)
+            return True
+        return len(holders) < self._per_key or self.bound_to(key) is not None
+
+    def bound_to(self, key: Hashable) -> Any:
+        """The free process that must have this key's next record, if no further one may."""
+        holders = self._holders.get(key, ())
+        if len(holders) < self._per_key:
+            return None
+        return next((process for process in holders if not process.busy), None)
+
+    def enter(self, key: Hashable, process: Any) -> None:
+        holders = self._holders.setdefault(key, {})
+        holders[process] = holders.get(process, 0) + 1
+        process.key = key
+        process.turns += 1
+
+    def leave(self, key: Hashable, process: Any) -> None:
+        holders = self._holders[key]
+        holders[process] -= 1
+        process.turns -= 1
+        if not holders[process] and key not in self.waiting:
+            self._forget(key, process)
+
+    def _forget(self, key: Hashable, process: Any) -> None:
+        del self._holders[key][process]
+        if not self._holders[key]:
+            del self._holders[key]
+
+    def wait(self, key: Hashable, record: Waiting) -> None:
+        super().wait(key, record)
+        for process in self._holders[key]:
+            self._wanted.setdefault(process, OrderedDict())[id(record)] = key
+
+    def next_for(self, process: Any) -> Waiting | None:
+        if process not in self._wanted:
+            return None
+        self.enter(key := next(iter(self._wanted[process].values())), process)
+        return self.remove(key, 0)
+
+    def remove(self, key: Hashable, place: int) -> Waiting:
+        record = super().remove(key, place)
+        for process, count in list(self._holders[key].items()):
+            del self._wanted[process][id(record)]
+            if not self._wanted[process]:
+                del self._wanted[process]
+            if not count and key not in self.waiting:
+                self._forget(key, process)
+        return record
+
+    def clear(self) -> None:
+        super().clear()
+        self._wanted.clear()

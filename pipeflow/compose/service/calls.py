@@ -7,7 +7,7 @@ from typing import Any, Final, Protocol
 
 from ...backend.loop import Timer
 from ...core.engine import Engine
-from ...errors import Error, StageError
+from ...errors import Error, StageError, Unfinished
 from ..calls.failures import CallReceipt
 from ..pool.bypass import Bypass, new_bypass
 
@@ -90,8 +90,19 @@ class ServiceCall(CallReceipt):
     def raise_failure(self) -> None:
         """Raise its error, if it has one."""
         error = self.left_with or self.error or self.diverted
-        # One exception raised in many tasks would gather the tracebacks of them all.
-        if type(error) is StageError:
-            raise StageError(*error.args)
+        if isinstance(error, StageError) and error.culprits and id(self) not in error.culprits:
+            raise Unfinished(f'"{error.stage}" failed on another call, and cut this one short')
+        if isinstance(error, Error):
+            raise _own_copy(error)
         if error is not None:
             raise error.with_traceback(None)
+
+
+def _own_copy(error: Error) -> Error:
+    """One exception raised in many tasks would show each the others' frames and exceptions."""
+    own = type(error).__new__(type(error), *error.args)
+    vars(own).update(vars(error))
+    own.args = error.args
+    if error.__cause__ is not None:
+        own.__cause__ = error.__cause__
+    return own
