@@ -19,6 +19,7 @@ KNOWN = [
     (in_callpipe(BY_NAME["resource"]), sweep.with_receipts, "reader ends"),
     (in_subroutine(BY_NAME["pool"]), sweep.called, "error"),
     (BY_NAME["keyed pool"], sweep.called, "cancel"),
+    (BY_NAME["recurse per key"], sweep.called, "cancel"),
     (chain("thread", "recurse"), sweep.merged, "reader ends"),
     (BY_NAME["map"], sweep.threaded, "stop"),
 ]

@@ -230,6 +230,10 @@ class _LoopDealer(Dealer):
         tickets, root = ([], None) if stage.claim is None else unmarked(stage.claim, self)
         return (tickets[0], root) if tickets else (None, None)
 
+    def withdraw(self, is_unwanted: Callable[[Claim], bool], error: Exception) -> bool:
+        """None can be: a record that waits here may be the child of one that has been worked on."""
+        return False
+
     def _queued_claims(self) -> Iterator[Claim | None]:
         yield from self.turns.claims()
         yield from (root for search in self.searches for _, root, _ in search.waiting)
