@@ -230,6 +230,15 @@ async def test_a_batch_goes_out_short_when_too_many_results_wait_for_it(way):
         assert next(numbers) < 10_000
 
 
+async def test_only_so_many_results_wait_for_a_stage_that_cannot_flush(monkeypatch):
+    monkeypatch.setattr("pipeflow.compose.pool.dealer.MAX_WAITING", 9000)
+    numbers = itertools.count()
+    flow = pf.source(map(str, numbers)) | pf.branch(lambda text: text == "0", "join 1")
+    with pytest.raises(pf.Stalled, match="join"):
+        await flow.collect()
+    assert 9000 <= next(numbers) < 9010
+
+
 async def test_a_stage_that_writes_while_it_handles_an_exception_shows_it_to_no_other(plain):
     async def handles(io):
         async for record in io:

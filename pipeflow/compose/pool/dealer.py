@@ -26,6 +26,7 @@ from .settings import PoolSettings
 from .turns import NO_KEY, LastingTurns, Turns
 
 IDLE_SECONDS: Final = 5.0  # before a process beyond the first `processes` is retired
+MAX_WAITING: Final = 1_000_000  # results, for a record that some stage keeps until more come
 _RECHECK_SECONDS: Final = 0.025
 _RUNNING: Final = Life.RUNNING
 
@@ -310,11 +311,12 @@ class Dealer(Waiter):
         oldest = order.jobs[0] if order.jobs and self.settings.may_need_input else None
         if oldest is None or oldest.process not in self.processes or oldest.process.busy:
             return None
-        if max(len(order.jobs) - order.kept, self.collector.buffered) >= 2 * self.window:
+        waiting = max(len(order.jobs) - order.kept, self.collector.buffered)
+        if waiting >= 2 * self.window:
             if oldest is not self._overdue:
                 self._overdue = oldest
                 self._flush.look_now()
-            if not self.settings.has_keepers:
+            if not self.settings.has_keepers or waiting >= MAX_WAITING:
                 return None
             # The records of other processes' keys would pile up for as long as it was at work.
             if self.lasting is not None and not oldest.process.is_starved():
