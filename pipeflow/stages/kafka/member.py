@@ -200,7 +200,8 @@ class Member:
         if is_full := self.is_full:
             consumer.pause(consumer.assignment())
         elif self._is_paused:
-            self._resume()
+            self._mend_positions()
+            consumer.resume(consumer.assignment())
         self._is_paused = is_full
         batch = consumer.consume(self._membership.batch, 0)
         if not (batch or is_full):
@@ -217,11 +218,13 @@ class Member:
                 self._receive(batch)
             self._on_news()
 
-    def _resume(self) -> None:
-        """librdkafka 2.12 counts the event at a partition's end as a record, and would skip one."""
+    def _mend_positions(self) -> None:
+        """librdkafka 2.12 counts the event at a partition's end as a record.
+
+        So it would skip one after any pause, including its own in a cooperative rebalance.
+        """
         consumer = self._consumer
-        assigned = consumer.assignment()
-        for theirs in consumer.position(assigned):
+        for theirs in consumer.position(consumer.assignment()):
             ours = self.partitions.get(theirs.partition)
             if ours and ours.position is not None and theirs.offset > ours.position:
                 try:
@@ -229,7 +232,6 @@ class Member:
                 except KafkaException as error:
                     if error.args[0].name() != "_STATE":  # not being fetched, as in a rebalance
                         raise
-        consumer.resume(assigned)
 
     def _begin_partitions(self, batch: list[Any]) -> None:
         """Commit before a partition's first record is tried, in case it kills this process."""
@@ -389,6 +391,7 @@ class Member:
     # Rebalancing
 
     def _on_assign(self, consumer: Any, assigned: list[TopicPartition]) -> None:
+        self._mend_positions()
         progress = {each.partition: Progress() for each in assigned}
         try:
             found = consumer.committed(assigned, self._handover_seconds) if assigned else []
@@ -485,4 +488,5 @@ class Member:
                 del self.partitions[number]
             self.is_assigned = bool(self.partitions)
             self.awaits_others, self._assigned_at = self._membership.once, monotonic()
+        self._mend_positions()
         self._consumer.resume(partitions)  # or they would come back paused
