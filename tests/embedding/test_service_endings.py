@@ -4,6 +4,7 @@ import asyncio
 
 import anyio
 import pytest
+from structlog.testing import capture_logs
 from support.embedding import outcome, until
 
 import pipeflow as pf
@@ -111,3 +112,60 @@ async def test_a_call_in_the_drain_is_not_answered_from_half_a_table(plain):
         tasks.start_soon(call)
         await until(lambda: service.pending)
     assert outcomes == [True]
+
+
+@modes
+@pytest.mark.parametrize("keyed", [False, True])
+async def test_calls_that_recurse_has_not_begun_are_withdrawn_or_refused(keyed, plain):
+    begun, outcomes = [], {}
+
+    async def stuck(record):
+        begun.append(record)
+        await anyio.sleep_forever()
+
+    async def call(record):
+        outcomes[record] = type(await outcome(service.call_all(record)))
+
+    turns = {"processes": 4, "key": lambda record: 0, "per_key": 1} if keyed else {}
+    flow = pf.recurse(pf.map(stuck), lambda result: [], **turns)
+    async with anyio.create_task_group() as tasks, flow.service(grace=0, plain=plain) as service:
+        tasks.start_soon(call, "begun")
+        await until(lambda: begun)
+        tasks.start_soon(call, "waiting")
+        with pytest.raises(pf.Overloaded):
+            await service.call_all("late", timeout=0.02)
+        assert service.pending == 2
+    assert outcomes == {"begun": pf.Unfinished, "waiting": pf.ServiceClosed}
+    assert begun == ["begun"]
+
+
+@modes
+@pytest.mark.parametrize("pooled", [False, True])
+async def test_a_call_that_only_more_calls_can_move_is_reported(pooled, plain, monkeypatch):
+    monkeypatch.setattr("pipeflow.compose.service.stranded.PATIENCE", 0.005)
+    flow = pf.map_batch(list, 2)
+    with capture_logs() as logs:
+        async with (
+            (pf.pool(flow, 1) if pooled else flow).service(plain=plain) as service,
+            anyio.create_task_group() as tasks,
+        ):
+            tasks.start_soon(service.call, 1)
+            await until(lambda: logs)
+            assert await service.call(2) == 2
+    [report] = logs
+    assert (report["calls"], report["by"]) == (1, "map_batch(list)")
+    assert "within=" in report["cure"]
+
+
+@modes
+async def test_a_call_that_waits_for_a_timer_or_for_work_is_not_reported(plain, monkeypatch):
+    monkeypatch.setattr("pipeflow.compose.service.stranded.PATIENCE", 0.002)
+
+    async def slowly(records):
+        await anyio.sleep(0.03)
+        return records
+
+    with capture_logs() as logs:
+        async with pf.map_batch(slowly, 2, within=0.03).service(plain=plain) as service:
+            assert await service.call(1) == 1
+    assert not logs

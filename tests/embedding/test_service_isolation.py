@@ -39,6 +39,13 @@ async def test_a_supervised_pool_answers_the_others():
     assert len(heard) == 1
 
 
+async def test_a_pool_within_a_lock_answers_the_others(tmp_path):
+    def locked(pool):
+        return pf.stages.lock(tmp_path / "file", pool, can_be_missing=True)
+
+    assert await answers_beside_a_failure(locked) == 1
+
+
 async def test_a_call_that_is_cut_short_with_a_subroutine_is_not_told_why():
     async def calls(io, pool):
         await io.callpipe("*:" | pool | "*:")

@@ -340,17 +340,13 @@ class Dealer(Waiter):
 
     def withdraw(self, is_unwanted: Callable[[Claim], bool], error: Exception) -> bool:
         """Abandon such records, if they still wait for their key's turn. True if any did."""
-        found = [
-            (key, place)
-            for key, records in self.turns.waiting.items()
-            for place, (_, claim, _) in enumerate(records)
-            if claim is not None and is_unwanted(claim)
-        ]
-        for _, claim, job in [self.turns.remove(*place) for place in reversed(found)]:
-            claim.abandon(error)  # type: ignore[union-attr]
+        found = self.turns.remove_if(lambda claim, _: is_unwanted(claim))
+        for claim, job in found:
+            claim.abandon(error)
             if job is not None and job is not claim:
                 job.on_gone()
-        self.deal()
+        if found:
+            self.deal()
         return bool(found)
 
     def reject(self, claim: Claim | None, name: str, cause: Exception, handled: object) -> bool:

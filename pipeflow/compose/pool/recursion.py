@@ -59,10 +59,11 @@ class Recursion:
 class _Search:
     """The queue and the keys of one caller, or of all the records that have none."""
 
-    __slots__ = ("has_caller", "seen", "waiting")
+    __slots__ = ("has_begun", "has_caller", "seen", "waiting")
 
     def __init__(self, *, has_caller: bool) -> None:
         self.has_caller = has_caller
+        self.has_begun = not has_caller  # a process has had one of its records
         self.waiting: deque[tuple[Any, Claim | None, Hashable]] = deque()  # with their keys
         self.seen: dict[Hashable, Claim | None] = {}  # the root for whose sake each key went in
 
@@ -92,6 +93,7 @@ class _LoopProcess(Process):
 
     def give(self, record: Any, claim: Claim | None, search: Any) -> bool:
         self.busy, self.search, self.root = True, search, claim
+        search.has_begun = True
         self.dealer.tally.looped += 1
         if self.dealer.has_tickets:
             claim = _Ticket(self)
@@ -231,8 +233,19 @@ class _LoopDealer(Dealer):
         return (tickets[0], root) if tickets else (None, None)
 
     def withdraw(self, is_unwanted: Callable[[Claim], bool], error: Exception) -> bool:
-        """None can be: a record that waits here may be the child of one that has been worked on."""
-        return False
+        """Only of callers that have had no turn: the others' records may be children."""
+
+        def is_to_go(root: Claim | None, search: _Search) -> bool:
+            return root is not None and not search.has_begun and is_unwanted(root)
+
+        roots: list[Claim | None] = [root for root, _ in self.turns.remove_if(is_to_go)]
+        for search in [each for each in self.searches if is_to_go(each.waiting[0][1], each)]:
+            self.searches.remove(search)
+            roots.append(search.waiting.pop()[1])
+        for root in filter(None, roots):
+            root.abandon(error)
+        self.deal()
+        return bool(roots)
 
     def _queued_claims(self) -> Iterator[Claim | None]:
         yield from self.turns.claims()

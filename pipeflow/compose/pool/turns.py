@@ -1,7 +1,7 @@
 """Which keys a pool is working on, and the records that wait for their key's turn."""
 
 from collections import OrderedDict, deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Final
 
 from ...core.receipts import Claim
@@ -61,6 +61,16 @@ class Turns:
         if not records:
             del self.waiting[key]
         return record
+
+    def remove_if(self, test: Callable[[Claim, Any], bool]) -> list[tuple[Claim, Any]]:
+        """Take out the records whose claim and note pass `test`, and give those."""
+        found = [
+            (key, place, claim)
+            for key, records in self.waiting.items()
+            for place, (_, claim, note) in enumerate(records)
+            if claim is not None and test(claim, note)
+        ]
+        return [(claim, self.remove(key, place)[2]) for key, place, claim in reversed(found)]
 
     def claims(self) -> Iterator[Claim | None]:
         return (claim for records in self.waiting.values() for _, claim, _ in records)

@@ -162,10 +162,9 @@ class Admission(Waiter):
         return True
 
     def _withdraw_from_pool(self, is_unwanted: Callable[[Claim], bool], error: Exception) -> bool:
-        """A pool that comes first has not begun on the calls that wait for their key's turn."""
+        """A pool that comes first has not begun on the calls that wait in it for their turn."""
         first = self._entrance.reader
-        has_waiting = isinstance(first, Dealer) and bool(first.turns.count)
-        return has_waiting and first.withdraw(is_unwanted, error)  # type: ignore[union-attr]
+        return isinstance(first, Dealer) and first.withdraw(is_unwanted, error)
 
     def close(self, reason: str) -> None:
         """Refuse every call that the flow has not begun on."""

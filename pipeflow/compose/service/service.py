@@ -33,6 +33,7 @@ from .admission import Admission
 from .calls import CallerLeft, Overloaded, ServiceCall, ServiceClosed
 from .guards import counted, guarded
 from .reentry import wait_from_within
+from .stranded import StrandedWatch
 from .streams import READ_AHEAD, StreamCall
 
 Kind = TypeVar("Kind", bound=ServiceCall)
@@ -173,8 +174,12 @@ class Service(Generic[In, Out]):
         self._within.set(True)
         line, flow = self._line, io.addpipe(self._flow)
         line.write_to(io._stage.outputs[0])
-        while not (io.stopping and line.is_empty) and io.connected():
-            await io.wait(line.done)
+        watch = StrandedWatch(line, io._stage)
+        try:
+            while not (io.stopping and line.is_empty) and io.connected():
+                await io.wait(line.done)
+        finally:
+            watch.alarm.cancel()
         self._close("its flow has ended")
         io.sever_output()
         # A source within the flow may be a table, and no call must be answered from half of one.

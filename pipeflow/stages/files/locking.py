@@ -3,15 +3,20 @@
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any, Final, TypeVar
+from inspect import signature
+from typing import TYPE_CHECKING, Any, Final, TypeVar
 
 from ... import locks
 from ...extend import IO, Delay, Flow, Place, Placed, Scanner, SpecError, Work, as_flow, builtin
-from ...extend.flows import pipe
+from ...extend.flows import Call, call_of, flow_of, pipe
 from ..streams.routing import connector
 from ..streams.subroutines import check, read_flow, with_output
 from .stage_locks import holding
+
+if TYPE_CHECKING:  # A short run should not load this.
+    from ...extend.pools import Guard, OnError
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -62,11 +67,22 @@ def _delay(path: object, flow: Flow[A, B] | str, **options: Any) -> Delay:
     return delays[0] if len(delays) == 1 else Delay.MAYBE_ANY
 
 
+def _guarded(call: Call, guard: "Guard", on_error: "OnError") -> Call:
+    """In a service the stages within fail one by one, and the lock stays held."""
+    given = signature(call.declaration.function).bind(*call.args, **call.kwargs).arguments
+    if not given.get("each"):
+        given["flow"] = guard(pipe(as_flow(given["flow"])), on_error)
+    declaration = replace(call.declaration, guarded=None)
+    whole = replace(call, declaration=declaration, args=(), kwargs=given, text=call.name)
+    return call_of(guard(flow_of(whole), on_error))
+
+
 @builtin(
     "LOCK",
     operands=_read_operands,
     delay=_delay,
     inner=_inner,
+    guarded=_guarded,
     stepped=False,
     effects=True,
     discards_output=True,
