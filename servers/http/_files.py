@@ -5,6 +5,7 @@ import os
 import stat
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from os.path import samestat
+from time import monotonic
 
 import anyio.to_thread
 
@@ -14,6 +15,10 @@ _FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 # A directory on the way need only be searchable.
 _DIRECTORY_FLAGS = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
 _NOWAIT: int | None = getattr(os, "RWF_NOWAIT", None)
+# Where the kernel cannot be asked, it is taken to keep what has been read for this many seconds.
+_STAYS_CACHED = 5.0
+_MAX_READ_LATELY = 4096
+_read_lately: dict[tuple[int, int, int], tuple[range, float]] = {}
 NOT_THERE = frozenset({errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.ENXIO})
 
 
@@ -119,9 +124,9 @@ def read_cached(descriptor: int, offset: int, size: int, *, in_doubt: bool = Fal
 
     Some systems cannot tell. There they are read anyway if `in_doubt`.
     """
-    buffer = bytearray(size)
     try:
         if _NOWAIT is not None:
+            buffer = bytearray(size)
             return (
                 bytes(buffer) if os.preadv(descriptor, [buffer], offset, _NOWAIT) == size else None
             )
@@ -136,12 +141,13 @@ def read_cached(descriptor: int, offset: int, size: int, *, in_doubt: bool = Fal
 class FileBody:
     """Ranges of an open file, with literal bytes between them. It owns the descriptor."""
 
-    __slots__ = ("descriptor", "parts", "size")
+    __slots__ = ("_identity", "descriptor", "parts", "size")
 
     def __init__(self, descriptor: int, parts: Sequence[bytes | range]) -> None:
         self.descriptor = descriptor
         self.parts = parts
         self.size = sum(map(len, parts))
+        self._identity: tuple[int, int, int] | None = None
 
     def __del__(self) -> None:
         # A stage may drop a response, and a thread may outlast a cancelled read.
@@ -152,16 +158,43 @@ class FileBody:
 
     def is_cached(self, span: range) -> bool:
         """Whether the kernel seems to have all of `span` in memory, judged by its ends."""
-        return all(read_cached(self.descriptor, at, 1) for at in (span[0], span[-1]))
+        return all(self.read_now(at, 1) for at in (span[0], span[-1]))
+
+    def read_now(self, offset: int, size: int) -> bytes | None:
+        """Exactly these bytes, if that needs no wait for a disk."""
+        known, _ = self._lately()
+        is_known = offset in known and offset + size <= known.stop
+        return read_cached(self.descriptor, offset, size, in_doubt=is_known)
 
     async def read(self, offset: int, size: int) -> bytes:
         """At least one byte. Raises OSError if the file has shrunk."""
-        data = read_cached(self.descriptor, offset, size) or await anyio.to_thread.run_sync(
-            lambda: os.pread(self.descriptor, size, offset)
-        )
-        if not data:
-            raise OSError("the file shrank while it was being sent")
+        if not (data := self.read_now(offset, size)):
+            data = await anyio.to_thread.run_sync(lambda: os.pread(self.descriptor, size, offset))
+            if not data:
+                raise OSError("the file shrank while it was being sent")
+            self._note_read(offset, offset + len(data))
         return data
+
+    def _identify(self) -> tuple[int, int, int]:
+        if self._identity is None:
+            status = os.fstat(self.descriptor)
+            self._identity = status.st_dev, status.st_ino, status.st_mtime_ns
+        return self._identity
+
+    def _lately(self) -> tuple[range, float]:
+        """The part of this file that any request has just read, and until when that counts."""
+        noted = _read_lately.get(self._identify()) if _read_lately else None
+        return noted if noted and monotonic() < noted[1] else (range(0), 0.0)
+
+    def _note_read(self, start: int, stop: int) -> None:
+        known, until = self._lately()
+        if known and start <= known.stop and known.start <= stop:
+            start, stop = min(start, known.start), max(stop, known.stop)
+        else:
+            until = monotonic() + _STAYS_CACHED
+        if len(_read_lately) >= _MAX_READ_LATELY:
+            _read_lately.clear()
+        _read_lately[self._identify()] = range(start, stop), until
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         for part in self.parts:

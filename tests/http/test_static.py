@@ -5,6 +5,7 @@ import os
 import tracemalloc
 from email.utils import formatdate
 
+import anyio.to_thread
 import h11
 import pytest
 from hypothesis import given
@@ -212,6 +213,28 @@ async def test_a_large_file_is_sent_whole_in_little_memory(site, way, monkeypatc
         finally:
             tracemalloc.stop()
     assert position == len(content)
+
+
+@pytest.mark.parametrize("then", ["nothing", "a change", "a long time"])
+async def test_where_the_kernel_cannot_be_asked_only_a_file_just_read_needs_no_thread(
+    site, then, monkeypatch
+):
+    trips, run_sync = [], anyio.to_thread.run_sync
+    monkeypatch.setattr(anyio.to_thread, "run_sync", lambda job: trips.append(1) or run_sync(job))
+    monkeypatch.setattr("pipeflow.servers.http._files._NOWAIT", None)
+    monkeypatch.setattr("pipeflow.servers.http._files.monotonic", lambda: now)
+    now, content = 0, os.urandom(600_000)
+    (site / "large").write_bytes(content)
+    async with talking_to(directory=site) as client:
+        assert (await client.ask("/large")).body == content
+        assert trips
+        trips.clear()
+        if then == "a change":
+            os.utime(site / "large", (WHEN, WHEN))
+        elif then == "a long time":
+            now = 60
+        assert (await client.ask("/large")).body == content
+    assert bool(trips) == (then != "nothing")
 
 
 async def test_a_file_that_shrinks_while_it_is_sent_shows_as_cut_short(site):

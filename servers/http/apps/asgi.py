@@ -10,7 +10,7 @@ from anyio.lowlevel import checkpoint
 
 from pipeflow.extend import Error, Logger, is_interruption
 
-from .._files import read_cached, whole_file
+from .._files import whole_file
 from .._head import Head, checked_trailers, head_from_pairs
 from .._messages import Request
 from .._replies import send_file
@@ -223,7 +223,7 @@ class AppCall:
             raise ValueError(f"{path} has {file.size} bytes, which is not the Content-Length")
         self._expected = _NOTHING
         if file.size <= _SMALL_FILE and is_wanted and self._trailers is None:
-            data = read_cached(file.descriptor, 0, file.size)
+            data = file.read_now(0, file.size)
             if data is not None:
                 self._end(data)
                 return
