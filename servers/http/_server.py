@@ -139,7 +139,7 @@ class Server(net.Server):
 
     def end_keep_alive(self) -> None:
         """From now on, have each reply tell its client that the connection ends with it."""
-        self._shared.keeps_alive = False
+        self._shared.keeps_alive, self._shared.has_successor = False, True
 
     async def stop(self, grace: float | None = 30.0) -> None:
         """Stop listening, and give the work under way `grace` seconds before it is cut off."""

@@ -9,6 +9,7 @@ from pipeflow import net
 from pipeflow.extend import Bell, InFlight, Logger, RareWarnings
 
 from ._messages import Request
+from ._pace import Pace
 from ._proxies import Proxies
 from ._settings import MAX_WAITING, Settings
 from ._site import App, Site
@@ -51,6 +52,8 @@ class SharedState(Site):
         self.https_port: int | None = None  # if any endpoint redirects
         self.stopping = False
         self.keeps_alive = True
+        self.has_successor = False
+        self.pace = Pace()
         self.served = 0
         self._warnings = RareWarnings(log)
 

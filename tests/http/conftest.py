@@ -8,6 +8,8 @@ import inspect
 import pytest
 from support import http
 
+from pipeflow.servers.http._pace import Pace
+
 
 def pytest_generate_tests(metafunc):
     if inspect.iscoroutinefunction(metafunc.function):
@@ -26,3 +28,9 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def engine(request, monkeypatch):
     monkeypatch.setitem(http.DEFAULTS, "plain", getattr(request, "param", None) == "plain")
+
+
+@pytest.fixture
+def brisk(monkeypatch):
+    """HTTP/2's replies share their writes, as under load."""
+    monkeypatch.setattr(Pace, "is_brisk", lambda pace, now: True)

@@ -14,6 +14,7 @@ from support.http2 import connected, talking_to
 from support.sockets import client_tls, dial, server_tls, until
 
 import pipeflow as pf
+from pipeflow.servers.http._pace import Pace
 
 PROTOCOL_ERROR, INTERNAL_ERROR = 1, 2
 
@@ -140,6 +141,44 @@ async def test_a_stream_has_its_own_context_and_the_connections_tls():
     assert bodies == [b"unset /a 304", b"unset /b 304"]
 
 
+def test_a_server_is_brisk_only_while_it_writes_thousands_of_times_a_second():
+    pace = Pace()
+    assert not any(pace.is_brisk(10 + n / 4000) for n in range(4000))
+    fast = [pace.is_brisk(20 + n / 8000) for n in range(8000)]
+    assert not any(fast[:512]) and all(fast[1024:])
+    assert not any(pace.is_brisk(21.2 + n / 8000) for n in range(512))  # the loop was blocked
+
+
+@pytest.mark.parametrize("is_whole", [True, False])
+async def test_a_reply_does_not_wait_for_another_handler_that_blocks(is_whole):
+    sockets, arrived, sent = [], [], []
+
+    @plain
+    async def app(scope, receive, send):
+        if scope["path"] == "/blocks":
+            while not sent:
+                await anyio.lowlevel.checkpoint()
+            is_readable = select.select(sockets, [], [], 5)[0]
+            arrived.append(is_readable and b"news" in sockets[0].recv(9999, socket.MSG_PEEK))
+            await answer(send)
+            return
+        await start(send)
+        sent.append(True)
+        await send({"type": "http.response.body", "body": b"news", "more_body": not is_whole})
+        if not is_whole:
+            await finish(send)
+
+    async with talking_to(app=app) as client:
+        client.open("/blocks")
+        await client.round_trip()
+        client.connection.pause_reading()
+        sockets.append(client.connection._sock)
+        client.open()
+        await until(lambda: arrived)
+    assert arrived == [True]
+
+
+@pytest.mark.usefixtures("brisk")
 @pytest.mark.parametrize("other", ["/events", "/unanswered"])
 @pytest.mark.parametrize("is_whole", [True, False])
 async def test_what_an_app_has_sent_has_left_though_it_blocks_beside_another_stream(
@@ -174,6 +213,7 @@ async def test_what_an_app_has_sent_has_left_though_it_blocks_beside_another_str
     assert arrived == [True]
 
 
+@pytest.mark.usefixtures("brisk")
 async def test_an_app_hears_of_the_end_only_after_its_last_send_has_returned():
     order = []
 

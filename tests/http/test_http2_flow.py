@@ -17,6 +17,7 @@ from pipeflow.servers.http import Response
 
 NO_ERROR, INTERNAL_ERROR, REFUSED_STREAM, CANCEL, ENHANCE_YOUR_CALM = 0, 2, 7, 8, 11
 WINDOW = 65_535
+pytestmark = pytest.mark.usefixtures("brisk")
 
 
 class App:
@@ -321,7 +322,9 @@ async def test_a_worker_that_is_being_replaced_sends_its_clients_elsewhere():
     assert client.goaways[-1] == (1, NO_ERROR)
 
 
-async def test_a_connection_that_has_ended_leaves_nothing_for_the_collector():
+async def test_a_connection_that_has_ended_leaves_nothing_for_the_collector(monkeypatch):
+    monkeypatch.setattr("pipeflow.compose.pool.dealer.IDLE_SECONDS", 0.02)
+
     class Note:
         pass
 

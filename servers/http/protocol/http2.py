@@ -20,6 +20,7 @@ from .._settings import LAST_CALL, READ_AHEAD
 from .._shared import SharedState
 from .checks import BadRequest
 from .exchange import ends_of
+from .http2_lull import Lull
 from .http2_requests import RequestMaker
 from .http2_session import ENHANCE_YOUR_CALM, MAX_RESETS, NO_ERROR, RESETS_A_SECOND, Session
 from .http2_stream import Http2Stream
@@ -36,8 +37,8 @@ _MAX_WIDE_WINDOWS = 8
 class Http2Connection(net.Receiver):
     __slots__ = (
         "_arrived", "_backlog", "_due", "_held_since", "_is_busy", "_is_leaving", "_is_warned",
-        "_maker", "_resets", "_resets_at", "_streamed_at", "_streamer", "_streams", "_wake_at",
-        "_wide", "server", "session", "shared", "transport", "unanswered", "writers",
+        "_lull", "_maker", "_resets", "_resets_at", "_streamed_at", "_streamer", "_streams",
+        "_wake_at", "_wide", "server", "session", "shared", "transport", "unanswered", "writers",
     )  # fmt: skip
 
     def __init__(self, transport: net.Connection, shared: SharedState) -> None:
@@ -49,6 +50,7 @@ class Http2Connection(net.Receiver):
         self._maker = RequestMaker(shared, client, scheme)
         self._streams: dict[int, Http2Stream] = {}
         self._arrived: list[Http2Stream] = []  # those that this read has brought something for
+        self._lull: Lull | None = None
         self._wide: set[Http2Stream] = set()
         self._is_busy = self._is_warned = self._is_leaving = False
         self._held_since = self._resets = self._resets_at = self._streamed_at = 0.0
@@ -60,7 +62,7 @@ class Http2Connection(net.Receiver):
         self._wait(shared.settings.timeout_keep_alive or shared.settings.timeout_header)
         self.flush()
         if shared.stopping:
-            self.stop()
+            self._wait(_TIME_FOR_PONG)  # its first request shows how it is to be sent away
 
     def requests(self) -> list[Request]:
         return [request for each in list(self._streams.values()) if (request := each.request)]
@@ -119,6 +121,8 @@ class Http2Connection(net.Receiver):
         else:
             self._streams[number] = stream = Http2Stream(self, number, request, is_last)
             self._arrived.append(stream)
+            if self._lull is not None:
+                self._lull.put_off(number, stream)
 
     def on_body(self, number: int, piece: bytes, is_last: bool) -> None:
         self._backlog -= len(piece)
@@ -139,11 +143,15 @@ class Http2Connection(net.Receiver):
         stream.on_closed()
         if self._wide:
             self._wide.discard(stream)
-        if not (self._streams or self._is_warned):
+        if self._lull is not None:
+            self._lull.on_stream_closed(number)
+        elif not (self._streams or self._is_warned):
             self._wait(self.shared.settings.timeout_keep_alive)
 
     def on_pong(self) -> None:
-        if self._is_warned:
+        if self._lull is not None:
+            self._lull.on_pong()
+        elif self._is_warned:
             self._leave()
 
     def on_finished(self, cause: str) -> None:
@@ -153,7 +161,7 @@ class Http2Connection(net.Receiver):
         self._lose_streams()
 
     def _lose_streams(self) -> None:
-        streams, self._streams = self._streams, {}
+        streams, self._streams, self._lull = self._streams, {}, None
         for stream in streams.values():
             stream.on_closed()
         self._wide.clear()
@@ -164,7 +172,7 @@ class Http2Connection(net.Receiver):
         forgiven = (now - self._resets_at) * RESETS_A_SECOND
         self._resets, self._resets_at = max(self._resets - forgiven, 0) + 1, now
         if self._resets > MAX_RESETS:
-            self._leave(ENHANCE_YOUR_CALM)
+            self._leave(code=ENHANCE_YOUR_CALM)
 
     # For the streams
 
@@ -182,20 +190,19 @@ class Http2Connection(net.Receiver):
         """Send now; or, if other streams are likely to add something, when the apps pause.
 
         That is so while any request is unanswered, and while replies that are sent in pieces
-        take turns. `streamer` is the number of the stream, if its reply is one of those.
-        Returns whether the output is being kept.
+        take turns; but only in a brisk server. `streamer` is the number of the stream, if its
+        reply is one of those. Returns whether the output is being kept.
         """
         is_shared = self.unanswered
         if streamer:
             now = monotonic()
             is_shared |= streamer != self._streamer and now - self._streamed_at < _LONGEST_HOLD
             self._streamer, self._streamed_at = streamer, now
-        if is_shared:
+        if is_shared and self.shared.pace.is_brisk(now := monotonic()):
             if not self._held_since:
-                self._held_since = monotonic()
+                self._held_since = now
                 self.shared.once_apps_pause(self, self.flush_held)
-                return True
-            if monotonic() - self._held_since < _LONGEST_HOLD:
+            if now - self._held_since < _LONGEST_HOLD:
                 return True
         self.flush()
         return False
@@ -208,9 +215,10 @@ class Http2Connection(net.Receiver):
         if self._is_busy:
             return  # whoever is busy will flush
         transport, self._held_since, self._is_busy = self.transport, 0.0, True
-        write = transport.write
+        # An idle httpx reads nothing, so it sees GOAWAY in time only if that comes with a reply.
+        may_leave = self._lull is not None
         try:
-            while not (transport.congested or transport.closing) and self.session.send(write):
+            while not (transport.congested or transport.closing) and self.session.send(may_leave):
                 pass
         finally:
             self._is_busy = False
@@ -235,19 +243,29 @@ class Http2Connection(net.Receiver):
             self._due = inf
             if self._is_warned or not self._streams:
                 self._leave()
+        if self._lull is not None:
+            self.wake_by(self._lull.on_time(now))
         for stream in list(self._streams.values()):
             self.wake_by(stream.on_time(now))
         self.wake_by(self._due)
         self.flush()
 
     def stop(self) -> None:
-        if not (self._is_warned or self.transport.closing):
-            self._is_warned = True
+        if self._is_warned or self.transport.closing:
+            return
+        self._is_warned = True
+        if self.session.is_httpx:
+            self._due = inf
+            self._lull = Lull(
+                self.shared, self._streams, self.session.ping, self.wake_by, self._leave
+            )
+        else:
             self.session.warn_of_goaway()
             self._wait(_TIME_FOR_PONG if self._streams else LAST_CALL)
             self.flush()
 
-    def _leave(self, code: int = NO_ERROR) -> None:
+    def _leave(self, last: int | None = None, code: int = NO_ERROR) -> None:
         if not self._is_leaving:
             self._is_warned = self._is_leaving = True
-            self.session.goaway(code)
+            self._lull = None
+            self.session.goaway(code, last)

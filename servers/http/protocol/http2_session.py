@@ -30,6 +30,15 @@ _OUTPUT_STEP = 128 * 1024
 _LAST = ngh2.Priority(urgency=7, incremental=True)
 # The session is ahead of its events. One that tells of the end of this stream is yet to come.
 _TOO_LATE = (ngh2.StreamProtocolError, ngh2.ConnectionStateError)
+# httpx is known by these, since the libraries that are built on it change its User-Agent.
+_HTTPX_SETTINGS: dict[int, int] = {
+    Setting.HEADER_TABLE_SIZE: 4096,
+    Setting.ENABLE_PUSH: 0,
+    Setting.MAX_CONCURRENT_STREAMS: 100,
+    Setting.INITIAL_WINDOW_SIZE: 65535,
+    Setting.MAX_FRAME_SIZE: 16384,
+    Setting.MAX_HEADER_LIST_SIZE: 65536,
+}
 
 
 class Events(Protocol):
@@ -50,7 +59,7 @@ class Events(Protocol):
 class Session:
     """Streams are known by their numbers. Whatever is done to one that has closed is ignored."""
 
-    __slots__ = ("_engine", "_events", "_is_between_frames", "_last_request", "_write")
+    __slots__ = ("_engine", "_events", "_is_between_frames", "_last_request", "_write", "is_httpx")
 
     def __init__(
         self, settings: Settings, events: Events, write: Callable[[bytes], object]
@@ -73,6 +82,7 @@ class Session:
         )
         self._events, self._write = events, write
         self._is_between_frames, self._last_request = True, 0
+        self.is_httpx = False
         self._engine = engine = ngh2.Connection(ngh2.Role.SERVER, limits)
         engine.initiate_connection(
             {
@@ -94,18 +104,24 @@ class Session:
             return
         self._tell()
 
-    def send(self, write: Callable[[bytes], object]) -> bool:
-        """Write some of what the windows allow. Returns whether there may be more."""
+    def send(self, joins_sequel: bool) -> bool:
+        """Write some of what the windows allow. Returns whether there may be more.
+
+        With `joins_sequel`, what is sent on hearing of a stream's end is in the same write.
+        """
         engine = self._engine
         try:
             # To ask for a step is to allocate one.
             is_much = engine.queued_body_size() > _OUTPUT_STEP
             data = engine.data_to_send(_OUTPUT_STEP if is_much else None)
+            if joins_sequel and not is_much:
+                self._tell()
+                data += engine.data_to_send()
         except ngh2.ConnectionStateError:
             return False
         self._is_between_frames = not is_much or len(data) < _OUTPUT_STEP
         if data:
-            write(data)
+            self._write(data)
         self._tell()  # which may give the session more to send
         return bool(data) and self.has_output
 
@@ -127,6 +143,8 @@ class Session:
                 events.on_body(event.stream_id, event.data, event.end_stream)
             elif kind is ngh2.TrailersReceived:
                 events.on_body(event.stream_id, b"", True)
+            elif kind is ngh2.SettingsReceived:
+                self.is_httpx |= event.settings == _HTTPX_SETTINGS
             elif kind is ngh2.PingAcknowledged:
                 events.on_pong()
             elif kind is ngh2.ConnectionClosed:
@@ -194,11 +212,14 @@ class Session:
     def warn_of_goaway(self) -> None:
         """Ask for no more requests. Those on their way have come by `on_pong` (section 6.8)."""
         self._try(self._engine.send_shutdown_notice)
+        self.ping()
+
+    def ping(self) -> None:
         self._try(self._engine.ping)
 
-    def goaway(self, code: int = NO_ERROR) -> None:
-        """Take no more requests. `on_finished` comes when the last stream has closed."""
-        self._try(self._engine.send_goaway, code)
+    def goaway(self, code: int, last: int | None) -> None:
+        """Take no more requests, nor any after `last`. `on_finished` follows the last stream."""
+        self._try(self._engine.send_goaway, code, last_stream_id=last)
 
     def _try(self, method: Callable[..., object], *arguments: object, **options: object) -> None:
         try:

@@ -47,7 +47,7 @@ class Parent(Protocol):
 class Http2Stream(Exchange):
     __slots__ = (
         "_body_due", "_has_all", "_is_wide", "_linger_until", "_number", "_output_due", "_parent",
-        "_reply", "_unacknowledged", "_unsent", "holds_output", "is_abandoned",
+        "_reply", "_unacknowledged", "_unsent", "holds_output", "is_abandoned", "is_put_off",
     )  # fmt: skip
 
     file_piece = _HIGH_WATER
@@ -60,6 +60,7 @@ class Http2Stream(Exchange):
         self.request = request
         self._reply = self._changed = self._on_end = None
         self._offered = self._is_wide = self.holds_output = self.is_abandoned = False
+        self.is_put_off = False
         self._unacknowledged = self._unsent = 0
         self._body_due = self._output_due = self._linger_until = inf
         request._connection, request._began = self, monotonic()
@@ -69,7 +70,7 @@ class Http2Stream(Exchange):
 
     def advance(self) -> None:
         """Do whatever a head, or more of a body, calls for."""
-        if (request := self.request) is None:
+        if (request := self.request) is None or self.is_put_off:
             return
         if self._offered:
             self._notify()
@@ -79,6 +80,13 @@ class Http2Stream(Exchange):
             or self._gather(request, upload)
         ):
             self._offer(request)
+
+    def can_come_again(self) -> bool:
+        """Not if its body is still being sent, or may be one that can be read only once."""
+        request = self.request
+        if request is None or request._upload is None:
+            return True
+        return self._has_all and bool(request.header("content-length"))
 
     def on_body(self, piece: bytes, is_last: bool) -> None:
         self._unacknowledged += len(piece)
@@ -265,6 +273,8 @@ class Http2Stream(Exchange):
         self._parent.writers.discard(self)
         if self._unacknowledged:
             self._acknowledge()
-        if self.request is not None:
+        if self.is_put_off:
+            self.request = None  # it is counted and logged by whoever gets it next
+        elif self.request is not None:
             self.is_abandoned = True
             self._cut_short()
