@@ -6,6 +6,7 @@ from contextlib import nullcontext, suppress
 from itertools import islice, takewhile
 
 import anyio
+import httpx
 import pytest
 from support.sockets import until
 
@@ -150,27 +151,82 @@ async def test_neither_a_full_window_nor_a_last_attempt_alone_waits_for_a_batch_
     assert [*broker.dead] == [5]
 
 
-@pytest.mark.parametrize("count", [1, 3])
+class Declined(Exception):
+    pass
+
+
+class OperationalError(Exception):
+    pass
+
+
+def answered(status):
+    return httpx.HTTPStatusError("refused", request=None, response=httpx.Response(status))
+
+
+def chained(error, **links):
+    for name, other in links.items():
+        setattr(error, f"__{name}__", other)
+    return error
+
+
 @pytest.mark.parametrize(
-    ("kind", "cause", "is_bad"),
+    ("error", "count", "is_bad"),
     [
-        (KeyError, None, True),
-        (ValueError, ConnectionRefusedError(), False),
-        (TimeoutError, None, False),
-        (RuntimeError, None, False),
+        (KeyError("id"), 1, True),
+        (KeyError("id"), 3, True),
+        (RuntimeError("no such plan"), 1, True),
+        (RuntimeError("no such plan"), 2, False),
+        (Declined(), 1, True),
+        (FileNotFoundError("download.png"), 1, True),
+        (answered(404), 1, True),
+        (answered(503), 1, False),
+        (httpx.ReadError(""), 1, False),
+        (TimeoutError(), 1, False),
+        (OperationalError(), 1, False),
+        (RuntimeError("the database is down"), 1, False),
+        (chained(Declined(), context=OSError()), 1, False),
+        (chained(ValueError(), cause=ConnectionRefusedError()), 3, False),
     ],
+    ids=repr,
 )
-async def test_a_few_messages_with_no_others_are_given_up_only_for_their_data(
-    logs, count, kind, cause, is_bad
-):
+async def test_a_few_messages_with_no_others_are_judged_by_their_errors(logs, error, count, is_bad):
     def work(number):
         if pauses(logs) < 3:
-            raise kind("the request failed") from cause
+            raise error
 
     broker = Memory(count)
     async with (read(broker) | isolated(work)).start():
         await until(lambda: broker.settled() == count)
     assert broker.dead == dict.fromkeys(range(count * is_bad), 3)
+
+
+async def test_an_outage_that_looks_like_a_bad_message_takes_only_one_until_a_success(logs):
+    broker = Memory(1)
+
+    def work(number):
+        if pauses(logs) < 2 or number == 2:
+            raise Declined
+
+    async with (read(broker) | isolated(work)).start():
+        for number in 1, 2, 3:
+            await until(lambda: broker.settled() == number)  # noqa: B023
+            broker.unread[number] = None
+    assert [*broker.dead] == [0, 2]
+
+
+@pytest.mark.parametrize("count", [1, 20])
+@pytest.mark.parametrize(("on_error", "runs"), [("isolate", 1), ("raise", 4)])
+async def test_once_gives_up_a_last_message_that_is_bad(count, on_error, runs):
+    def work(number):
+        if number == count - 1:
+            raise Declined
+
+    broker = Memory(count)
+    for _ in range(runs):
+        with suppress(pf.StageError):
+            await (read(broker, once=True) | pf.pool(pf.map(work), 1, on_error=on_error)).run()
+        broker.give_again()
+    assert (broker.dead, broker.unread) == ({count - 1: 3}, {})
 
 
 @pytest.mark.parametrize(("kind", "dead"), [(ValueError, {18, 19}), (RuntimeError, set())])

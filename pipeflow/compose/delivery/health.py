@@ -3,7 +3,7 @@
 Each time that a message is written, it takes the next *turn*. One that fails is singled out if a
 later turn than its first has succeeded: the pipeline worked, and it did not. Until then it is
 *in doubt*. Many messages in doubt are an outage, which lasts until a later turn succeeds.
-Of a few, only the kind of error can tell.
+Of a few, only their errors can tell. If those say nothing, one message is bad and two are an outage.
 """
 
 from dataclasses import dataclass, field
@@ -11,14 +11,10 @@ from time import monotonic
 from typing import Final, NamedTuple
 
 from .subscription import Id
+from .symptoms import is_about_a_service, is_about_data, is_lost_connection
 
 # So many in a row are not bad luck, even if half of all messages are bad.
 OUTAGE_FAILURES: Final = 10
-# What Python raises when it is given the wrong data. Any other error may be a store's.
-_ABOUT_DATA: Final = (
-    *(ValueError, TypeError, LookupError, AttributeError),
-    *(ArithmeticError, AssertionError, RecursionError),
-)
 
 
 class FirstFailure(NamedTuple):
@@ -41,14 +37,19 @@ class Health:
         self.outage: Outage | None = None
         self.first_failures: dict[Id, FirstFailure] = {}
         self._in_doubt: dict[Id, int] = {}
+        self._unexplained: dict[Id, int] = {}  # the latest two whose errors were not about data
         self._sifted_at = 0
         self._recovered_at = 0
 
-    def note_failure(self, id: Id, turn: int, attempts: int) -> None:
+    def note_failure(self, id: Id, turn: int, attempts: int, error: BaseException) -> None:
         if id not in self.first_failures:
             self.first_failures[id] = FirstFailure(turn, attempts - 1)
             if turn > self.last_success:
                 self._in_doubt[id] = turn
+        if not is_about_data(error):
+            # They outlast `forget`, so that an outage on a quiet queue does not take one by one.
+            turns = self._unexplained | {id: self.first_failures[id].turn}
+            self._unexplained = dict(sorted(turns.items(), key=lambda item: item[1])[-2:])
 
     def note_earlier_failure(self, id: Id, attempts: int) -> None:
         """It failed in another run, so it is no sign of an outage now."""
@@ -70,12 +71,18 @@ class Health:
 
     def may_be_outage(self, id: Id, error: BaseException, *, is_all_tried: bool) -> bool:
         """Whether a message's last failure may be no fault of its own, for all that is known."""
-        if _is_lost_connection(error) and self.first_failures[id].turn >= self._recovered_at:
+        if is_lost_connection(error) and self.first_failures[id].turn >= self._recovered_at:
             return True
         in_doubt = len(self.in_doubt())
-        if isinstance(error, _ABOUT_DATA):
+        if is_about_data(error):
             return in_doubt >= OUTAGE_FAILURES if is_all_tried else in_doubt > 1
-        return in_doubt > 1 or not self.is_singled_out(id)
+        if self.is_singled_out(id):
+            return in_doubt > 1
+        if not is_all_tried or in_doubt >= OUTAGE_FAILURES or is_about_a_service(error):
+            return True
+        return any(
+            other != id and turn >= self.last_success for other, turn in self._unexplained.items()
+        )
 
     def has_recovered(self) -> bool:
         """End the outage, if it is over."""
@@ -92,11 +99,3 @@ class Health:
         for id in self.first_failures.keys() & ids if self.first_failures else ():
             del self.first_failures[id]
             self._in_doubt.pop(id, None)
-
-
-def _is_lost_connection(error: BaseException | None) -> bool:
-    for _ in range(10):  # client libraries wrap it in their own
-        if error is None or isinstance(error, ConnectionError):
-            return error is not None
-        error = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error.__cause__
-    return False

@@ -8,7 +8,7 @@
 A message is in `held` and in exactly one of these places, until the broker confirms that it has
 left. One whose last attempt has failed is only *accused*, until `Health` shows that the pipeline
 works. In an outage those that fail are *parked*, uncounted, and those not yet begun are *shelved*.
-If the run ends first, the next one *defers* the accused: it waits until another has succeeded.
+If the run ends first, the next one *defers* the accused: it waits until all others have been tried.
 
 A crash or a failed batch takes many messages with it, and one of them is to blame. They are only
 *suspects*, and a suspect makes its last attempt alone.
@@ -67,6 +67,7 @@ class Ledger:
         self._retry = retry
         self._last = max(retry.attempts, 2)  # one shared failure never condemns a message
         self._tried_alone: set[Id] = set()
+        self._sole: set[Id] = set()  # a deferred one, if the broker had no other to try first
         self._places = count()
 
     @property
@@ -125,6 +126,8 @@ class Ledger:
             self.health.note_recovery()
         elif not regardless and len(self.deferred) < MAX_DEFERRED:
             return
+        elif len(self.held) == 1:
+            self._sole = set(self.deferred)
         for message in sorted(self._take_waiting(self.deferred)):
             self._wait(message.id, 0, suspect=True)
 
@@ -183,11 +186,11 @@ class Ledger:
             its_own = sharing[id(error)] == 1 and not isinstance(cause, Unfinished)
             alone = its_own or message in self._tried_alone
             if getattr(cause, "blameless", False):
-                self._excuse(message, turn, str(cause))
+                self._excuse(message, turn, cause)
             elif alone and getattr(cause, "permanent", False):
                 self._bury(message, reason)
             else:
-                health.note_failure(message, turn, self.held[message])
+                health.note_failure(message, turn, self.held[message], cause)
                 self._count_failure(message, Accused(now, health.turn, cause, reason), alone=alone)
                 # An error that ends the run must count, or the next run would meet it for ever.
                 if health.outage is None and (alone or not ending) and health.is_failing(under_way):
@@ -211,7 +214,7 @@ class Ledger:
     def _try_accused(self, now: float, *, is_idle: bool, ending: bool) -> None:
         health = self.health
         for id, (since, turn, cause, reason) in list(self.accused.items()):
-            is_all_tried = is_idle and self.exhausted_at >= since
+            is_all_tried = is_idle and (self.exhausted_at >= since or (ending and id in self._sole))
             no_more_to_learn = is_all_tried or (is_idle and ending)
             singled_out = id not in health.in_doubt() and now >= since + ACCUSED_SECONDS
             if health.last_success > turn or (
@@ -223,20 +226,20 @@ class Ledger:
             elif no_more_to_learn and ending and len(health.in_doubt()) <= 1:
                 del self.accused[id]
                 self.releases.append((id, self._last))
-                self._log("is out of attempts, and waits until another succeeds", id, reason)
+                self._log("is out of attempts, and is left for the next run to judge", id, reason)
             elif no_more_to_learn:
                 self._begin_outage(health.turn, reason)
                 return
 
-    def _excuse(self, id: Id, turn: int, reason: str) -> None:
+    def _excuse(self, id: Id, turn: int, cause: BaseException) -> None:
         """The pipeline can finish nothing just now, so leave the work to consumers that can."""
         if self._subscription.hands_back:
             self._release_untried([id])
         else:
-            self.health.note_failure(id, turn, self.held[id])
+            self.health.note_failure(id, turn, self.held[id], cause)
             self._park(id, suspect=False)
         if self.health.outage is None:
-            self._begin_outage(self.health.turn, reason)
+            self._begin_outage(self.health.turn, str(cause))
         else:
             self.put_off_unstarted()
 
