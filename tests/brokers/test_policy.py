@@ -12,6 +12,7 @@ from support.sockets import until
 
 import pipeflow as pf
 from pipeflow import extend
+from pipeflow.compose.delivery.ledger import Ledger
 
 pytestmark = pytest.mark.usefixtures("logs")
 
@@ -125,6 +126,18 @@ async def test_after_an_outage_the_messages_come_in_their_order(logs):
     async with (read(broker) | isolated(work, 1)).start():
         await until(lambda: broker.settled() == 100)
     assert done == list(range(100))
+
+
+def test_a_retry_that_an_outage_overtakes_keeps_its_place_and_its_attempts():
+    ledger = Ledger(Memory(0), pf.Retry(3, delay=0))
+    ledger.receive(dict.fromkeys(range(10), b""))
+    ledger.fetched.clear()
+    for id in range(10):
+        ledger.failed.append((id, id + 1, RuntimeError()))
+        ledger.judge(0, 0, ending=False)
+        if id == 0:
+            ledger.retried(ledger.pop_due(0, 1), {0: b""})
+    assert (ledger.parked_by_age(), set(ledger.held.values())) == (list(range(10)), {0})
 
 
 async def test_a_store_of_batches_that_is_down_makes_no_dead_letters(logs):

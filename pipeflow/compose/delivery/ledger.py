@@ -251,9 +251,9 @@ class Ledger:
         self.accused.clear()
         for message in self._take_waiting(in_doubt):
             self._park(message.id, suspect=message.suspect, attempted=False)
+        self.put_off_unstarted()
         for id in in_doubt.keys() & self.parked.keys():
             self.held[id] = health.first_failures[id].attempts_before
-        self.put_off_unstarted()
 
     def _park(self, id: Id, *, suspect: bool, attempted: bool = True) -> None:
         self.held[id] -= attempted
@@ -291,6 +291,9 @@ class Ledger:
             self.release_unstarted()
         else:
             self.stop_dealing()
+            for id in self.fetched.keys() & self.health.first_failures.keys():
+                del self.fetched[id]  # a retry keeps its place among those that have failed
+                self._park(id, suspect=id in self._tried_alone)
             self.shelved, self.fetched = self.fetched | self.shelved, {}
 
     def release_unstarted(self) -> None:
