@@ -138,6 +138,27 @@ async def test_a_key_s_order_holds_through_a_pool_and_retries(kafka):
     assert done == {key: NUMBERS[key:300:20] for key in range(20)}
 
 
+async def test_key_order_holds_through_the_source_s_own_retries_and_a_restart(kafka):
+    topic, done, tries = kafka.topic(2), defaultdict(list), Counter()
+    topic.add(*NUMBERS[:200], key=lambda value: str(int(value) % 10))
+
+    async def work(record):
+        tries[record] += 1
+        await anyio.sleep(0)
+        if record == "100" and tries[record] == 1:
+            run.stop()
+        if record == "33" or (int(record) % 4 == 0 and tries[record] == 1):
+            raise ValueError("not now")
+        done[int(record) % 10].append(record)
+
+    flow = read(topic, key_order=True, once=True) | isolated(work, 16)
+    for _ in range(2):
+        async with flow.start() as run:
+            await run
+    assert done == {key: [n for n in NUMBERS[key:200:10] if n != "33"] for key in range(10)}
+    assert topic.dead.texts() == ["33"]
+
+
 # Records that fail
 
 

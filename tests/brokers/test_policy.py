@@ -382,6 +382,75 @@ async def test_whatever_happens_each_message_is_settled_once_and_truly(seed):
     assert broker.dead.keys() <= bad
 
 
+def keyed(count, keys):
+    broker = Memory(count)
+    broker.key_of = lambda id: id % keys
+    return broker
+
+
+def by_key(numbers, keys):
+    return sorted(numbers, key=lambda number: number % keys)
+
+
+@pytest.mark.parametrize("keys", [1, 3, 40])
+@pytest.mark.parametrize("seed", range(4))
+async def test_keys_keep_their_order_through_retries_outages_and_stops(keys, seed):
+    chance, broker, done, tries = random.Random(seed), keyed(200, keys), [], Counter()
+    bad, flaky = chance.sample(range(200), 3), chance.sample(range(200), 20)
+    down, last = range(start := chance.randrange(200), start + 8), chance.randrange(200)
+
+    async def work(number):
+        await anyio.sleep(0)
+        tries[number] += 1
+        if tries.total() == last:
+            run.stop()
+        if tries.total() in down:
+            raise ConnectionError
+        if number in bad or (number in flaky and tries[number] == 1):
+            raise ValueError("no good")
+        done.append(number)
+
+    for _ in range(2):
+        flow = read(broker, attempts=12, window=20) | isolated(work, 8)
+        async with flow.start() as run:
+            await until(lambda: broker.settled() == 200 or broker.released)
+        broker.give_again()
+    assert by_key(done, keys) == by_key([n for n in range(200) if n not in bad], keys)
+    assert broker.dead.keys() == set(bad)
+
+
+async def test_a_key_that_awaits_a_retry_holds_up_no_other_and_is_read_only_so_far():
+    broker = keyed(1000, 2)
+    async with (read(broker, backoff=600, window=50, batch=10) | isolated(refusing({0}))).start():
+        await until(lambda: len(broker.acknowledged) >= 50)
+    assert {id % 2 for id in broker.acknowledged} == {1}
+    assert len(broker.unread) > 850
+
+
+@pytest.mark.parametrize("within", [None, 600])
+async def test_a_batch_does_not_wait_for_the_messages_that_wait_for_it(within):
+    broker, stored = keyed(12, 3), []
+    await (read(broker, once=True) | pf.batch(9, within=within) | pf.map(stored.extend)).run()
+    assert by_key(stored, 3) == by_key(range(12), 3)
+
+
+async def test_once_waits_for_a_retry_that_others_are_behind():
+    broker = keyed(5, 1)
+    await (read(broker, once=True, backoff=0.01) | isolated(refusing({1}))).run()
+    assert (broker.acknowledged, broker.dead) == ([0, 2, 3, 4], {1: 3})
+
+
+async def test_keys_that_wait_long_are_reported(logs, monkeypatch):
+    monkeypatch.setattr("pipeflow.compose.delivery.supply._HELD_UP_SECONDS", 0)
+    async with (read(keyed(3, 1), backoff=600) | isolated(refusing({0}))).start():
+        await until(lambda: any(event.get("waiting") == 2 for event in logs))
+
+
+async def test_key_order_is_refused_before_a_stage_that_keeps_everything():
+    with pytest.raises((pf.SpecError, pf.StageError), match="keeps them all"):
+        await (read(keyed(3, 1), once=True) | "sort").collect()
+
+
 @pytest.mark.parametrize(
     "spec",
     [

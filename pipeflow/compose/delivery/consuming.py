@@ -18,7 +18,7 @@ from ...core.io import IO
 from ...core.receipts import Receipt
 from ...core.waiting import Bell
 from ...core.window import Window
-from ...errors import EndOfFile, Unfinished
+from ...errors import EndOfFile, SpecError, Unfinished
 from ...graph.graph import Node
 from ...graph.steps import Place, Placed, Source, Work
 from ..helper import Helper, Nudge
@@ -69,6 +69,11 @@ class _Consumer:
         self, io: IO[Any, Any], node: Node, subscription: Subscription, delivery: Delivery
     ) -> None:
         require_reader(node, subscription.words.many)
+        if subscription.key_of is not None and keeps_everything(node):
+            raise SpecError(
+                "key_order waits for each record to be finished, "
+                "but a later stage keeps them all until end of file"
+            )
         self._io = io
         self._name = node.call.declaration.name
         self._subscription = subscription

@@ -1,5 +1,7 @@
 """What a consumer owes its broker for each message that it holds. Nothing here does I/O.
 
+    behind
+       v
     shelved <-> fetched -> dealing -> in the pipeline -> finished               acknowledged
                    ^                        |
                    |                        +--> failed -> accused -> burials   dead-lettered
@@ -12,10 +14,13 @@ If the run ends first, the next one *defers* the accused: it waits until all oth
 
 A crash or a failed batch takes many messages with it, and one of them is to blame. They are only
 *suspects*, and a suspect makes its last attempt alone.
+
+If keys are to keep their order, a message stays *behind* until the earlier of its key have left.
 """
 
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator
+from functools import partial
 from heapq import heapify, heappop, heappush
 from itertools import count, islice
 from math import inf
@@ -24,6 +29,7 @@ from typing import Final, NamedTuple
 from ...errors import Stalled, Unfinished
 from ..calls.failures import Retry
 from .health import Health, Outage
+from .lines import Lines
 from .neighbours import cause_of
 from .subscription import DeadLetter, Id, Subscription, Values
 
@@ -52,6 +58,8 @@ class Ledger:
         self.held: dict[Id, int] = {}  # the attempts begun at each
         self.fetched: Values = {}  # the garbage collector passes over such a dict
         self.shelved: Values = {}
+        self._lines = Lines(subscription.key_of)
+        self.behind = self._lines.behind
         self.dealing: Iterator[tuple[Id, bytes | None]] = iter(())
         self.finished: list[Id] = []
         self.failed: list[tuple[Id, int, BaseException]] = []  # each with its turn
@@ -77,7 +85,7 @@ class Ledger:
     @property
     def quiet(self) -> bool:
         """Whether every message that is held is only waiting."""
-        return len(self.held) == self.set_aside
+        return len(self.held) == self.set_aside + len(self.behind)
 
     # Coming in
 
@@ -87,7 +95,13 @@ class Ledger:
         if not held.keys().isdisjoint(values):
             values = {id: value for id, value in values.items() if id not in held}
         held |= dict.fromkeys(values, 1)
+        if self._lines.key_of is not None:
+            join, shelve = self._lines.join, self._shelve
+            values = {id: v for id, v in values.items() if join(id, partial(shelve, id, v))}
         self.fetched = self.fetched | values if self.fetched else values
+
+    def _shelve(self, id: Id, value: bytes | None) -> None:
+        self.shelved[id] = value
 
     def unshelve(self, most: int) -> None:
         for id in list(islice(self.shelved, most)):
@@ -104,6 +118,11 @@ class Ledger:
         """A message that another consumer, or an earlier run of this one, left unfinished."""
         if id in self.held:
             return
+        self.held[id] = attempts + 1  # while it is behind, as for any that is about to be tried
+        if self._lines.join(id, resume := partial(self._resume, id, attempts, failed=failed)):
+            resume()
+
+    def _resume(self, id: Id, attempts: int, *, failed: bool) -> None:
         self.held[id] = attempts
         if failed:
             self.health.note_earlier_failure(id, min(attempts, self._last - 1))
@@ -298,7 +317,8 @@ class Ledger:
 
     def release_unstarted(self) -> None:
         self.stop_dealing()
-        self._release_untried(self.fetched | self.shelved)
+        self._release_untried([*self.fetched, *self.shelved, *self.behind])
+        self.behind.clear()
         self.fetched, self.shelved = {}, {}
 
     def release_all(self, now: float) -> None:
@@ -316,7 +336,7 @@ class Ledger:
         """Release those of these messages that are not under way."""
         going = set(ids)
         self.stop_dealing()
-        for untried in self.fetched, self.shelved, self.accused:
+        for untried in self.fetched, self.shelved, self.behind, self.accused:
             self._release_untried(leaving := [id for id in untried if id in going])
             for id in leaving:
                 del untried[id]
@@ -334,5 +354,6 @@ class Ledger:
         for id in ids:
             del held[id]
         self.health.forget(ids)
+        self._lines.leave(ids)
         if self._tried_alone:
             self._tried_alone.difference_update(ids)

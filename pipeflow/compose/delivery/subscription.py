@@ -1,7 +1,7 @@
 """What the delivery policy asks of a broker. A broker's folder in `stages` is one of these."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -64,6 +64,8 @@ class Subscription(ABC):
     fetch_seconds = 1.0  # the longest that `fetch` is asked to wait
     renew_seconds = 2.0
     envelope: Callable[[Id, Any], Any] | None = None  # makes the record from the decoded value
+    # With this, a message waits until the earlier ones with its key are settled. None is no key.
+    key_of: Callable[[Id], Hashable | None] | None = None
     consumer: Consumer
 
     def running(self) -> AbstractAsyncContextManager[object]:

@@ -8,6 +8,7 @@ from typing import Final
 
 import anyio
 
+from ...core.flushing import FlushRequest, waiting_batches
 from ...core.window import Window
 from ...errors import Unfinished
 from ..calls.failures import Retry
@@ -15,7 +16,7 @@ from ..helper import Nudge
 from .health import OUTAGE_FAILURES, Outage
 from .ledger import Ledger
 from .policy import BrokerUnavailable, Delivery, Reconnection
-from .subscription import Subscription
+from .subscription import Subscription, Values
 
 AHEAD_SECONDS: Final = 0.1  # of the pipeline's work in one fetch, so other consumers get theirs
 AHEAD_BYTES: Final = 8 << 20
@@ -23,6 +24,7 @@ MAX_WAITING: Final = 10_000
 ALONE_SECONDS: Final = 5.0  # at most, since a batch may be waiting for more
 MAX_PROBE: Final = 256
 _MOMENT: Final = 0.05
+_HELD_UP_SECONDS: Final = 60.0
 _PAUSING: Final = Retry(delay=0.25, max_delay=30.0)
 
 
@@ -49,6 +51,7 @@ class Supplier:
         self._owed = owed
         self._window = window
         self._asked = False
+        self._supplied_at = monotonic()
         self._fits = delivery.batch
         self._reconnection = Reconnection(
             subscription.words.broker, subscription.log, delivery.timeout
@@ -94,37 +97,69 @@ class Supplier:
             self._end()
         elif len(ledger.waiting) >= MAX_WAITING:
             await self.changed.wait(wait)
-        elif not await self._fetch(count, wait) and (
-            self._delivery.once or ledger.accused or ledger.deferred
-        ):
-            await self._note_if_exhausted()
+        elif not await self._fetch(count, wait):
+            if ledger.behind:
+                await self._wait_for_a_key()
+            if self._delivery.once or ledger.accused or ledger.deferred:
+                await self._note_if_exhausted()
+
+    @property
+    def _is_held_up(self) -> bool:
+        return len(self._ledger.behind) >= self._delivery.window
+
+    async def _wait_for_a_key(self) -> None:
+        """A batch may keep the message that others are behind, and wait for those to fill it."""
+        ledger, run, receipts = self._ledger, self._window._run, self._window._open
+        is_waiting = True
+        FlushRequest(
+            run, lambda: waiting_batches(run, receipts) if is_waiting else None
+        ).look_soon()
+        try:
+            await self._until(self._has_work, _MOMENT)
+        finally:
+            is_waiting = False
+        if monotonic() > self._supplied_at + _HELD_UP_SECONDS:
+            self._supplied_at = monotonic()
+            event = "nothing can begin until an earlier one with its key is finished"
+            self._subscription.warn(event, waiting=len(ledger.behind))
 
     async def _fetch(self, count: int, wait: float) -> bool:
         ledger, delivery, outage = self._ledger, self._delivery, self._ledger.health.outage
         if ledger.shelved:
             ledger.unshelve(count)
             return self._hand_over()
-        if ledger.accused:
+        if self._is_held_up:
+            return False
+        if ledger.behind:  # its turn may come at any moment
+            wait = 0.001
+        elif delivery.once:
+            wait = 0
+        elif ledger.accused:
             wait = min(wait, _MOMENT)
         elif not ledger.quiet:  # something may fail meanwhile, and be due again soon
             wait = min(wait, max(delivery.backoff / 2, _MOMENT))
-        ledger.receive(await self._subscription.fetch(count, 0 if delivery.once else wait))
+        values = await self._subscription.fetch(count, wait)
+        ledger.receive(values)
         self._reconnection.all_is_well()
         if ledger.health.outage not in (None, outage):
             ledger.put_off_unstarted()
             self._owed.give()
+        elif values and not ledger.fetched and ledger.behind:  # other keys may come after these
+            self.ahead = min(2 * self.ahead, delivery.batch)
+            self._fit(values)
+            return True
         return self._hand_over()
 
     async def _note_if_exhausted(self) -> None:
         ledger, now = self._ledger, monotonic()
-        if not await self._subscription.is_exhausted():
+        if ledger.shelved or not (self._is_held_up or await self._subscription.is_exhausted()):
             return
         ledger.exhausted_at = now
         self._owed.give()
         if ledger.deferred:
             await self._until_quiet()
             ledger.resume_deferred(regardless=True)
-        elif self._delivery.once:
+        elif self._delivery.once and not ledger.behind:
             # What is under way may yet fail, and be due again at once.
             if self.can_wait_for_all:
                 await self._until(lambda: ledger.quiet or self._has_work(), inf)
@@ -134,7 +169,8 @@ class Supplier:
                 self._end()
 
     def _has_work(self) -> bool:
-        return self._ledger.is_due(monotonic()) or self._ledger.health.outage is not None
+        ledger = self._ledger
+        return bool(ledger.shelved or ledger.is_due(monotonic()) or ledger.health.outage)
 
     def _end(self) -> None:
         self.exhausted = True
@@ -142,11 +178,14 @@ class Supplier:
 
     def _hand_over(self) -> bool:
         if fetched := self._ledger.fetched:
-            size = sum(map(len, filter(None, fetched.values())))
-            self._fits = max(1, len(fetched) * AHEAD_BYTES // max(size, 1))
-            self._asked = False
+            self._fit(fetched)
+            self._asked, self._supplied_at = False, monotonic()
             self._wake()
         return bool(fetched)
+
+    def _fit(self, values: Values) -> None:
+        size = sum(map(len, filter(None, values.values())))
+        self._fits = max(1, len(values) * AHEAD_BYTES // max(size, 1))
 
     async def _retry(self, count: int) -> None:
         ledger = self._ledger
@@ -183,7 +222,7 @@ class Supplier:
             await self._probe(min(1 << (outage.pauses - 1), MAX_PROBE, self._fits))
             await self._until_quiet()
         if self._delivery.once and not is_over():
-            are_few = len(ledger.parked) < OUTAGE_FAILURES
+            are_few = len(ledger.parked) + len(ledger.behind) < OUTAGE_FAILURES
             if are_few and not ledger.shelved and await subscription.is_exhausted():
                 self._end()  # they may well be bad, and are left as any that awaits a retry is
             elif monotonic() > outage.began + self._delivery.timeout:

@@ -45,6 +45,7 @@ def kafkaread(
     *,
     codec: Codec[T] | str = "text",
     envelope: bool = False,
+    key_order: bool = False,
     start: Literal["earliest", "latest"] = "earliest",
     once: bool = False,
     attempts: int = 5,
@@ -60,13 +61,14 @@ def kafkaread(
     Delivery is at least once, and many records of a partition may be under way. A new group reads
     from `start`. A record that fails is tried again after `backoff` seconds, doubled each time.
     After `attempts` it goes to the topic `dead`, by default TOPIC.dead. With `envelope`, each
-    record is a `Message`, which also has the key, headers, partition and offset. `config` has
+    record is a `Message`, which also has the key, headers, partition and offset. With `key_order`,
+    a record waits until the one before it with its key is finished or a dead letter. `config` has
     librdkafka's settings, or names a file of them. It needs the kafka extra.
 
     Syntax:
         KAFKAREAD servers topic group [codec={text, bytes, json}] [envelope=yes]
             [start={earliest, latest}] [once=yes] [attempts=n] [backoff=seconds] [dead=topic]
-            [batch=n] [window=n] [timeout=seconds] [config=file]
+            [key_order=yes] [batch=n] [window=n] [timeout=seconds] [config=file]
 
     Example:
         kafkaread 127.0.0.1:9092 jobs printers | console
@@ -94,7 +96,10 @@ def kafkaread(
     from .reading import TopicSubscription
 
     membership = Membership(cluster, topic, group, start, batch, once, attempts)
-    return consume(lambda: TopicSubscription(membership, dead, envelope=envelope), delivery)
+    return consume(
+        lambda: TopicSubscription(membership, dead, envelope=envelope, key_order=key_order),
+        delivery,
+    )
 
 
 @builtin("KAFKAWRITE", delay=Delay.MAYBE_ANY, outputs=0, effects=True, secret=True)

@@ -21,9 +21,12 @@ class TopicSubscription(Subscription):
     log = log
     _member: Member
 
-    def __init__(self, membership: Membership, dead: str, *, envelope: bool) -> None:
+    def __init__(
+        self, membership: Membership, dead: str, *, envelope: bool, key_order: bool
+    ) -> None:
         self.source, self.group = membership.topic, membership.group
         self.envelope = self._with_envelope if envelope else None
+        self.key_of = self._key_of if key_order else None
         self._membership = membership
         self._dead = Sender(membership.cluster, dead)
         self._news = Nudge()
@@ -132,6 +135,10 @@ class TopicSubscription(Subscription):
             message.offset(),
             milliseconds / 1000 if kind else None,
         )
+
+    def _key_of(self, id: int) -> tuple[int, bytes] | None:
+        message = self._member.messages[id]
+        return None if (key := message.key()) is None else (message.partition(), key)
 
     def describe(self, id: int) -> str:
         message = self._member.messages[id]
