@@ -2,6 +2,7 @@
 
 import shutil
 import socket
+import subprocess
 import sys
 import threading
 import time
@@ -230,6 +231,75 @@ async def test_attempts_add_up_over_runs_that_a_message_ends(broker):
             await (read(queue, attempts=3, once=True) | pf.map(work)).run()
     assert Counter(tried) == {"a": 1, "b": 1, "bad": 3}
     assert (queue.texts(), queue.dead.texts()) == ([], ["bad"])
+
+
+async def test_a_message_keeps_its_routing_key_when_it_is_left_for_the_next_run(broker):
+    queue, seen = broker.queue(), []
+    with broker.channel() as channel:
+        channel.queue_bind(queue.name, "amq.direct", key := f"paid.{queue.name}")
+    await ("literal a" | amqpwrite(broker.url, key, "amq.direct")).run()
+
+    def work(message):
+        seen.append((message.exchange, message.routing_key, message.headers))
+        raise ValueError
+
+    for _ in range(2):
+        with pytest.raises(pf.StageError):
+            await (read(queue, attempts=2, envelope=True) | pf.map(work)).run()
+    assert seen == [("amq.direct", key, {})] * 2
+    assert queue.dead.take()[0][0].headers["pipeflow-routing-key"] == key
+
+
+KILLED_BY_A_MESSAGE = """
+import os, sys, anyio, pipeflow as pf
+from pipeflow.stages.amqp import amqpread
+
+async def work(record):
+    await anyio.sleep(0.001)
+    if record == "20":
+        os._exit(9)
+    print(record, flush=True)
+
+url, queue, backend = sys.argv[1:]
+flow = amqpread(url, queue, once=True) | pf.pool(pf.map(work), 8, ordered=False)
+anyio.run(flow.run, backend=backend)
+"""
+
+
+def test_a_message_that_kills_its_worker_becomes_the_only_dead_letter(broker):
+    queue, handled = broker.queue(), set()
+    queue.add(*NUMBERS[:60])
+    for backend in ["asyncio", "trio"] * 3:
+        command = [sys.executable, "-c", KILLED_BY_A_MESSAGE, broker.url, queue.name, backend]
+        worker = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+        handled.update(worker.stdout.split())
+    assert (worker.returncode, queue.texts(), queue.dead.texts()) == (0, [], ["20"])
+    assert handled == set(NUMBERS[:60]) - {"20"}
+    assert Queue(broker, f"{queue.name}.suspects").texts() == []
+
+
+async def test_workers_that_end_in_good_order_put_no_message_under_suspicion(broker, logs):
+    queue = broker.queue()
+    queue.add(*NUMBERS[:10])
+
+    async def work(record):
+        run.cancel()
+        await anyio.sleep_forever()
+
+    for _ in range(6):
+        async with (read(queue) | pf.map(work)).start() as run:
+            await run
+    assert (await read(queue, once=True).collect(), logs) == (NUMBERS[:10], [])
+
+
+async def test_work_goes_on_if_there_can_be_no_queue_of_suspects(broker, logs):
+    queue = broker.queue()
+    queue.add("a", "b")
+    with broker.channel() as channel:
+        channel.basic_reject(channel.basic_get(queue.name)[0].delivery_tag)
+        channel.queue_declare(f"{queue.name}.suspects", exclusive=True)
+        assert await read(queue, once=True).collect() == ["a", "b"]
+    assert "RESOURCE_LOCKED" in events(logs, "would not be found")[0]["reason"]
 
 
 async def test_bad_messages_that_a_stop_put_at_the_back_are_not_taken_for_an_outage(broker):

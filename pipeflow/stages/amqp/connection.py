@@ -46,6 +46,7 @@ class Connection:
 
     _connection: Any = None
     _channel: Any = None
+    _on_got: Callable[[Any], None]
 
     def __init__(
         self, server: Login, timeout: float, on_closed: Callable[[], object] = lambda: None
@@ -100,6 +101,15 @@ class Connection:
         except AmqpUnavailable as error:
             return dict.fromkeys(batch.unconfirmed.copy(), error) | batch.refused
         return batch.refused
+
+    async def get(self, queue: str) -> tuple[Any, Any, bytes] | None:
+        """The method, properties and body of the first message, which stays unacknowledged."""
+
+        def request(channel: Any, reply: Callable[[Any], None]) -> None:
+            self._on_got = reply
+            channel.basic_get(queue, lambda _, *parts: reply(parts))
+
+        return await self.ask(request)
 
     async def declare(self, queue: str, arguments: dict[str, Any]) -> None:
         """Make a durable queue, unless there is one, whatever its settings."""
@@ -176,6 +186,7 @@ class Connection:
         gone = AmqpUnavailable(f"RabbitMQ at {self._server} has cancelled the consumer")
         channel.add_on_cancel_callback(lambda _: self.fail(gone))
         channel.add_on_close_callback(lambda _, why: self.fail(self._explain(why)))
+        channel.add_callback(lambda _: self._on_got(None), [Basic.GetEmpty], one_shot=False)
         channel.add_on_return_callback(self._on_return)
         channel.confirm_delivery(self._on_confirm, lambda _: self._reply(self._opened, None))
 

@@ -21,9 +21,11 @@ from ...extend import DeadLetter, Logger, Login, Nudge, Subscription, Words, fro
 from .connection import ACK_TIMEOUT, Connection, Outgoing
 from .message import Message
 from .server import AmqpError, AmqpUnavailable
+from .suspects import FATAL, Suspects, mark_of
 
 MAX_PREFETCH: Final = 65_535
 _FAILURES: Final = "pipeflow-failures"  # a header: the attempts of earlier runs
+_ORIGIN: Final = "pipeflow-origin"  # a header: the exchange and routing key, which a copy loses
 _ORPHAN_SECONDS: Final = 5.0
 _FILLING_SECONDS: Final = 0.1
 _SHRINK_SECONDS: Final = 2.0
@@ -39,6 +41,7 @@ class Settings:
     prefetch: int | None
     envelope: bool
     timeout: float
+    attempts: int
 
     @property
     def kind(self) -> dict[str, Any]:
@@ -65,10 +68,24 @@ class Received(NamedTuple):
     def likeness(self) -> Hashable:
         return self.properties.message_id, self.method.routing_key, self.body
 
+    @property
+    def origin(self) -> list[str]:
+        """The exchange and routing key with which it was first published."""
+        match (self.properties.headers or {}).get(_ORIGIN):
+            case [str(exchange), str(routing_key)]:
+                return [exchange, routing_key]
+        return [self.method.exchange, self.method.routing_key]
+
+    @property
+    def failures(self) -> int:
+        count = (self.properties.headers or {}).get(_FAILURES)
+        return max(count, 0) if isinstance(count, int) else 0
+
     def copy_to(self, queue: str, headers: dict[str, Any], **changes: Any) -> Outgoing:
         own = self.properties.headers or {}
         # CC would route the copy elsewhere too, and the broker checks user_id against our login.
-        kept = {n: v for n, v in own.items() if n not in ("CC", "x-delivery-count", _FAILURES)}
+        dropped = "CC", "x-delivery-count", _FAILURES, _ORIGIN
+        kept = {name: value for name, value in own.items() if name not in dropped}
         properties = vars(self.properties) | {"headers": kept | headers, "user_id": None} | changes
         return Outgoing("", queue, self.body, pika.BasicProperties(**properties))
 
@@ -92,6 +109,7 @@ class QueueSubscription(Subscription):
         self._unacknowledged: dict[int, None] = {}  # tags, in order
         self._orphans: dict[Hashable, list[int]] = {}
         self._finished_orphans: set[int] = set()
+        self._suspects = Suspects(settings.server, settings.queue, self.warn)
         self._unconfirmed = 0
         self._consumer_tag: str | None = None
         self._prefetch = 0
@@ -108,6 +126,7 @@ class QueueSubscription(Subscription):
         finally:
             if self._connection is not None:
                 self._connection.close()
+            await self._suspects.close()
         if self._connection is not None and self._joined:
             await self._connection.closed()
 
@@ -233,18 +252,29 @@ class QueueSubscription(Subscription):
         if not inbox[0][0].redelivered if inbox else anyio.current_time() > self._orphans_until:
             self._orphans.clear()
         values: dict[int, bytes | None] = {}
+        returned: dict[int, str] = {}
+        failed: dict[int, int] = {}
         while inbox and len(values) < count:
             received = Received._make(inbox.popleft())
-            tag, headers = received.method.delivery_tag, received.properties.headers
-            self._unacknowledged[tag] = None
-            if self._orphans and received.method.redelivered and self._give_to_orphan(received):
+            method, properties, body = received
+            self._unacknowledged[method.delivery_tag] = None
+            if self._orphans and method.redelivered and self._give_to_orphan(received):
                 continue
             id = self._serial = self._serial + 1
-            self._taken[id], self._tags[id] = received, tag
-            if headers and type(failures := headers.get(_FAILURES)) is int and failures > 0:
-                self.consumer.adopt(id, failures, failed=True)
-            else:
-                values[id] = received.body
+            self._taken[id], self._tags[id], values[id] = received, method.delivery_tag, body
+            if method.redelivered and self._suspects.has_room:
+                returned[id] = mark_of(properties.message_id, body)
+            if properties.headers and received.failures:
+                failed[id] = received.failures
+        last = max(self._settings.attempts, 2)
+        for id, deaths in (await self._suspects.watch(returned) if returned else {}).items():
+            del values[id]
+            failed.pop(id, None)
+            # With one attempt left, which it makes alone; or with none, if it has died of that.
+            self.consumer.adopt(id, last if deaths >= FATAL else last - 1)
+        for id, failures in failed.items():
+            del values[id]
+            self.consumer.adopt(id, failures, failed=True)
         return values
 
     def _give_to_orphan(self, received: Received) -> bool:
@@ -275,15 +305,17 @@ class QueueSubscription(Subscription):
         return int(frame.method.message_count)
 
     async def retake(self, attempts: dict[int, int]) -> dict[int, bytes | None]:
+        await self._suspects.note_tried(list(attempts))
         return {id: self._taken[id].body for id in attempts}
 
     def _with_envelope(self, id: int, value: Any) -> Message:
-        method, properties, _ = self._taken[id]
+        method, properties, _ = received = self._taken[id]
         given = {name: each for name, each in vars(properties).items() if each is not None}
-        headers = {n: v for n, v in given.pop("headers", {}).items() if n != _FAILURES}
-        return Message(
-            value, headers, given, method.exchange, method.routing_key, method.redelivered
-        )
+        headers = {
+            n: v for n, v in given.pop("headers", {}).items() if n not in (_FAILURES, _ORIGIN)
+        }
+        exchange, routing_key = received.origin
+        return Message(value, headers, given, exchange, routing_key, method.redelivered)
 
     def describe(self, id: int) -> str:
         return str(self._taken[id].properties.message_id or f"delivery {id}")
@@ -297,6 +329,7 @@ class QueueSubscription(Subscription):
     def _acknowledge(self, ids: list[int]) -> None:
         if (error := self._open_connection().error) is not None:
             self._make_orphans(error)
+        self._suspects.forget(ids)
         tags = []
         for id in ids:
             received = self._taken.pop(id)
@@ -330,10 +363,14 @@ class QueueSubscription(Subscription):
         failed = {id: n for id, n in attempts.items() if n and id in self._tags}
         if failed and self._open_connection().error is None:
             copies = [
-                self._taken[id].copy_to(self.source, {_FAILURES: n}) for id, n in failed.items()
+                self._taken[id].copy_to(
+                    self.source, {_FAILURES: n, _ORIGIN: self._taken[id].origin}
+                )
+                for id, n in failed.items()
             ]
             refused = await self._open_connection().publish(copies, mandatory=True)
             await self.acknowledge([id for n, id in enumerate(failed) if n not in refused])
+        self._suspects.forget(list(attempts))
         for id in attempts:
             self._taken.pop(id, None)
             self._tags.pop(id, None)
@@ -345,7 +382,7 @@ class QueueSubscription(Subscription):
         copies = []
         for id, attempts, reason in letters:
             facts = {"queue": self.source, "attempts": attempts, "error": reason}
-            facts["routing-key"] = self._taken[id].method.routing_key
+            facts["routing-key"] = self._taken[id].origin[1]
             headers = {f"pipeflow-{name}": fact for name, fact in facts.items()}
             copy = self._taken[id].copy_to(settings.dead, headers, delivery_mode=2, expiration=None)
             copies.append(copy)
