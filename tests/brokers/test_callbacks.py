@@ -1,10 +1,11 @@
 """`pf.source(messages, ack=...)`: each message gets one ack or one nack, whatever happens."""
 
 import queue
+import sqlite3
 import threading
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import anyio
 import pytest
@@ -219,6 +220,29 @@ async def test_a_plain_ack_may_block_in_a_thread_beside_an_async_iterator():
 async def test_a_plain_ack_that_blocks_the_loop_is_reported_once(logs):
     await (pf.source(range(25), ack=lambda _: time.sleep(0.002)) | "hole").run()
     assert [event["cure"] for event in logs] == ['add executor="thread"']
+
+
+async def test_one_long_call_of_keep_alive_is_reported(logs, monkeypatch):
+    monkeypatch.setattr("pipeflow.compose.delivery.callbacks._LONG_SECONDS", 0.002)
+    pauses = [0.003]
+    source = Broker(1).source(
+        keep_alive=lambda _: pauses and time.sleep(pauses.pop()), keep_alive_every=0.001
+    )
+    async with (source | pf.batch(2) | "hole").start():
+        await until(lambda: logs)
+    assert logs[0]["cure"] == 'add executor="thread"'
+
+
+async def test_a_slow_plain_ack_may_use_what_belongs_to_the_loop_s_thread(logs):
+    with closing(sqlite3.connect(":memory:")) as database:
+        database.execute("create table done (id)")
+
+        def ack(message):
+            time.sleep(0.002)  # as a commit to disk does
+            database.execute("insert into done values (?)", [message])
+
+        await (pf.source(range(25), ack=ack) | "hole").run()
+        assert database.execute("select count(*) from done").fetchone() == (25,)
 
 
 async def test_only_a_source_with_a_known_end_may_feed_a_stage_that_keeps_everything():

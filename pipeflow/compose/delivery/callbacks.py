@@ -48,6 +48,7 @@ THREAD_SECONDS: Final = 1.0  # after a stop, for an iterator that is blocked in 
 _WATCH_SECONDS: Final = 0.25
 _SLOW_SECONDS: Final = 0.001
 _SLOW_CALLS: Final = 10
+_LONG_SECONDS: Final = 0.25  # for one call, and more than a busy machine would take from it
 _END: Final = object()
 _IN_MEMORY: Final = list, tuple, range, str, set, frozenset, dict, deque
 
@@ -119,19 +120,29 @@ class _Calls:
     def make(
         self, on_error: Callable[[Exception], object], function: Callable[..., Any], *arguments: Any
     ) -> None:
-        began = monotonic()
         try:
-            result = function(*arguments)
+            result = self.call(function, *arguments)
         except Exception as error:
             on_error(error)
             return
-        self._slow_calls = self._slow_calls + 1 if monotonic() > began + _SLOW_SECONDS else 0
-        if self._slow_calls == _SLOW_CALLS:
-            self._warnings.warn("ack or nack holds up the event loop", cure='add executor="thread"')
         if result is not None and isawaitable(result):
-            self.unfinished += 1
-            self._queue.append((result, on_error))
-            self._add_task()
+            self.add(result, on_error)
+
+    def add(self, call: Awaitable[object], on_error: Callable[[Exception], object]) -> None:
+        self.unfinished += 1
+        self._queue.append((call, on_error))
+        self._add_task()
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """One that blocks is only reported: in a thread, it might corrupt a shared client."""
+        began = monotonic()
+        result = function(*arguments)
+        seconds = monotonic() - began
+        self._slow_calls = self._slow_calls + 1 if seconds > _SLOW_SECONDS else 0
+        if self._slow_calls == _SLOW_CALLS or seconds > _LONG_SECONDS:
+            event = "ack, nack or keep_alive holds up the event loop"
+            self._warnings.warn(event, cure='add executor="thread"')
+        return result
 
     def cancel_in(self, seconds: float) -> None:
         self._deadline = min(self._deadline, self._io.now() + seconds)
@@ -303,13 +314,15 @@ class _Source:
                 await anyio.sleep(self._every)
                 for number in self._open.keys() - self._touched:
                     self._touched.add(number)
-                    self._touching.make(self._note_failed_touch, self._touch, number)
+                    self._touching.add(self._touch(number), self._note_failed_touch)
 
     async def _touch(self, number: int) -> None:
         assert self._keep_alive is not None
         try:
-            if number in self._open and isawaitable(call := self._keep_alive(self._open[number])):
-                await call
+            if number in self._open:
+                result = self._touching.call(self._keep_alive, self._open[number])
+                if isawaitable(result):
+                    await result
         finally:
             self._touched.discard(number)
 

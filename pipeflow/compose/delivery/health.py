@@ -3,7 +3,7 @@
 Each time that a message is written, it takes the next *turn*. One that fails is singled out if a
 later turn than its first has succeeded: the pipeline worked, and it did not. Until then it is
 *in doubt*. Many messages in doubt are an outage, which lasts until a later turn succeeds.
-Of a few, only their errors can tell. If those say nothing, one message is bad and two are an outage.
+Of a few, only their errors can tell. If those do not, one message is bad and two are an outage.
 """
 
 from dataclasses import dataclass, field
