@@ -105,7 +105,7 @@ class Connection:
     async def get(self, queue: str) -> tuple[Any, Any, bytes] | None:
         """The method, properties and body of the first message, which stays unacknowledged."""
 
-        def request(channel: Any, reply: Callable[[Any], None]) -> None:
+        def request(channel: Any, reply: Callable[[tuple[Any, Any, bytes] | None], None]) -> None:
             self._on_got = reply
             channel.basic_get(queue, lambda _, *parts: reply(parts))
 
