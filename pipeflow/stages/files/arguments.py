@@ -35,6 +35,7 @@ class Template:
         # Text and places by turns.
         self._parts = [_PLACE.split(word) for word in words]
         self._places = {place for parts in self._parts for place in parts[1::2]}
+        self._is_code = [*map(self._is_within_code, range(len(words)))]
         self.has_fixed_program = len(self._parts[0]) == 1
         self.takes_record = bool(self._places & _FORMS.keys())
         for counter in self._places.intersection(_COUNTERS):
@@ -54,7 +55,7 @@ class Template:
             parts[at] = value = "{}" if place == _BRACES else _FORMS[place](record)
             if place in (_BRACES, "{raw}"):
                 continue
-            is_code = self._is_within_code(number)
+            is_code = self._is_code[number]
             if is_code and not _HARMLESS.fullmatch(value):
                 raise ValueError(
                     f"the record {record[:80]!r} would be run as part of a script. Give it as an "

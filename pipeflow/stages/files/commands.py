@@ -5,11 +5,9 @@ import os
 import shlex
 import shutil
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Sequence
-from contextlib import aclosing, asynccontextmanager, nullcontext, suppress
+from contextlib import aclosing, asynccontextmanager, closing, nullcontext, suppress
 from subprocess import CalledProcessError
 from typing import Any, Final
-
-import anyio
 
 from ...extend import (
     IO,
@@ -29,6 +27,7 @@ from ...extend import (
     named,
 )
 from ...extend.flows import Call
+from ...extend.polling import current_reactor
 from ..streams.routing import connector
 from .arguments import Template
 from .encoding import KEEP_STRAY_BYTES, Decoding, decoding_of, encoding_at
@@ -103,8 +102,7 @@ def command(
         async def run(io: IO[Command, str]) -> None:
             # Found once, the program need not be looked for along the whole path each time.
             found = shutil.which(words[0]) if template and template.has_fixed_program else None
-            runner = _Runner(io, decoding, found)
-            with suppress(EndOfFile):
+            with closing(_Runner(io, decoding, found)) as runner, suppress(EndOfFile):
                 if place.first:
                     await runner.run(words, wait=0)
                 async for record in io:
@@ -131,6 +129,11 @@ class _Runner:
         self._decoding = decoding
         self._executable = executable
         self._has_readers = io.connected(0) or io.connected(1)
+        self._reactor = current_reactor()
+        self._reactor.hold()
+
+    def close(self) -> None:
+        self._reactor.release()
 
     async def run(self, arguments: list[str], wait: float = _BRIEF) -> None:
         """`wait`: seconds for which its output is gathered before any is passed on."""
@@ -138,7 +141,7 @@ class _Runner:
         if not arguments:
             return
         self._check_wanted()
-        failure: Exception
+        failure: Exception | None
         await io.breathe()  # so that a run that has been cancelled starts nothing more
         try:
             program = Program(arguments, has_input=False, executable=self._executable)
@@ -149,13 +152,14 @@ class _Runner:
             async with program:
                 if io.connected(0):
                     await self._pass_on(program, _decoder(self._decoding, arguments), wait)
-                await self._discard_rest(program)
+                if not program.has_printed_all:
+                    await self._discard_rest(program)
                 code = await program.wait()
-            failure = CalledProcessError(code, arguments[0])
+            failure = CalledProcessError(code, arguments[0]) if code else None
         if io.streams > 1:
             with suppress(EndOfFile):
                 await io.output(str(code), 1)
-        elif code:
+        elif failure:
             io.fail(failure)
             self.failure = self.failure or failure
         if not code and not self._has_readers:
@@ -166,12 +170,7 @@ class _Runner:
             raise EndOfFile("every output has been severed")
 
     async def _pass_on(self, program: Program, decoder: LineDecoder, wait: float) -> None:
-        gathered = b""
-        with anyio.move_on_after(wait):
-            async with aclosing(program.output()) as blocks:
-                async for block in blocks:
-                    if len(gathered := gathered + block) >= BLOCK:
-                        break
+        gathered = await program.first_output(self._reactor, wait, BLOCK) if wait else b""
         if program.has_printed_all:
             with suppress(EndOfFile):
                 for line in decoder.feed(gathered, is_last=True):
@@ -191,12 +190,11 @@ class _Runner:
         await self._io.callpipe(lines | connector())
 
     async def _discard_rest(self, program: Program) -> None:
-        if not program.has_printed_all:
-            if self._io.stopping and self._io.connected(0):
-                raise EndOfFile("the run was stopped")
-            self._check_wanted()
-            async for _ in program.output():
-                pass
+        if self._io.stopping and self._io.connected(0):
+            raise EndOfFile("the run was stopped")
+        self._check_wanted()
+        async for _ in program.output():
+            pass
 
 
 def _decoder(decoding: Decoding, arguments: list[str]) -> LineDecoder:

@@ -9,6 +9,7 @@ from typing import Final, Self
 import anyio
 
 from ...extend import ChildProcess
+from ...extend.polling import Reactor
 
 TERMINATION_TIME: Final = 1.0  # seconds between SIGTERM and SIGKILL
 _PIPE_SIZE: Final = 1 << 16
@@ -45,6 +46,33 @@ class Program:
             # Only now: to the program, an end of file would mean that its input was complete.
             self.close_input()
             self._output.close()
+
+    async def first_output(self, reactor: Reactor, seconds: float, most: int) -> bytes:
+        """What it prints within `seconds`, up to about `most` bytes. The task wakes only once."""
+        gathered, is_over = bytearray(), anyio.Event()
+
+        def read() -> None:
+            while len(gathered) < most and not self.has_printed_all:
+                if (block := self._output.read(_PIPE_SIZE)) is None:
+                    return
+                gathered.extend(block)
+                self.has_printed_all = not block
+            stop_reading()
+            is_over.set()
+
+        def stop_reading() -> None:
+            if watched:
+                reactor.set_reader(watched.pop(), None)
+
+        watched = [self._output.fileno()]
+        reactor.set_reader(watched[0], read)
+        timer = reactor.call_later(seconds, is_over.set)
+        try:
+            await is_over.wait()
+        finally:
+            timer.cancel()
+            stop_reading()
+        return bytes(gathered)
 
     async def output(self) -> AsyncGenerator[bytes, None]:
         """What it prints from now on. If this is cancelled, no block is lost."""

@@ -22,6 +22,7 @@ from .encoding import KEEP_STRAY_BYTES
 MAX_BACKLOG: Final = 1 << 20  # characters; past it the stage waits
 _LATE: Final = 1 << 14  # characters of it that may be counted late
 _IDLE: Final = 0.0002  # seconds. Records that come further apart would each have a write anyway.
+_BURST: Final = 8  # records that may come closer than that, as from a pool, and still count as idle
 SALVAGE_TIME: Final = 1.0  # seconds in which a failed run may still write its backlog
 
 
@@ -127,7 +128,7 @@ class _Backlog:
         self._is_last = is_last
         self._until_finished: list[Hold] = []  # of records in a target that shows nothing before
         self._is_at_top = True
-        self._queued_at = 0.0
+        self._busy_until = 0.0
         self._is_due = False  # a write has been asked for, and has not begun
         self._uncounted = 0  # characters in the queue that the writer has not been told of
         self._reader_left = False
@@ -181,28 +182,34 @@ class _Backlog:
         records = self.records
         # Behind another stage, records come one at a time. Each can join the write that is due.
         can_join = self._is_due and len(records) == 1 and self._uncounted < _LATE
-        if can_join and not self._io.receipts():
+        if not can_join:
+            self._queue()
+        elif (hold := self._io.hold()) is not NO_HOLD:
+            self._add(self._take_text(), hold)
+        else:
             self._target.queue.append(text := self._render(records))
             self._uncounted += len(text)
             records.clear()
             return None
-        self._queue()
         return self._writer.settle()
 
     def _queue(self) -> None:
         if self.records or self._uncounted:
-            text, hold = self._take_text(), self._io.hold()
-            if hold and not self._target.is_visible:
-                self._until_finished.append(hold)
-                hold = NO_HOLD
-            # The target's own queue keeps the order among the stages that share it.
-            self._target.queue.append(text)
-            before, self._queued_at = self._queued_at, perf_counter()
-            is_idle = self._writer.helper is None and self._queued_at - before > _IDLE
-            if is_idle and not (hold or self._writer.items) and self._target.flush_at_once():
+            self._add(self._take_text(), self._io.hold())
+
+    def _add(self, text: str, hold: Hold) -> None:
+        if hold and not self._target.is_visible:
+            self._until_finished.append(hold)
+            hold = NO_HOLD
+        # The target's own queue keeps the order among the stages that share it.
+        self._target.queue.append(text)
+        if not (hold or self._writer.helper or self._writer.items):
+            now = perf_counter()
+            self._busy_until = max(self._busy_until, now - _BURST * _IDLE) + _IDLE
+            if self._busy_until <= now and self._target.flush_at_once():
                 return
-            self._writer.add(None, len(text) + self._uncounted or 1, hold)
-            self._is_due, self._uncounted = True, 0
+        self._writer.add(None, len(text) + self._uncounted or 1, hold)
+        self._is_due, self._uncounted = True, 0
 
     def _take_text(self) -> str:
         if self._is_at_top and self._target.keeps_heading(self.records[0]):
