@@ -120,7 +120,7 @@ def test_columns_without_a_name_keep_their_values():
 
 @pytest.mark.parametrize("plain", [False, True])
 def test_each_file_is_read_by_its_own_header(tmp_path, plain):
-    texts = ["id,name\n1,fig\n", "", "x,y\n", "name;id\r\nsoft, sweet;2\r\n", "id,name\nid,name\n"]
+    texts = ["id,name\n1,fig\n", "", "x,y\n", "name;id\r\nsoft, sweet;2\r\n", 'id,name\nid,"name"']
     for number, text in enumerate(texts):
         (tmp_path / f"{number}.csv").write_text(text)
     flow = stages.glob(tmp_path / "*.csv") | "getfiles | fromcsv"
@@ -184,8 +184,62 @@ def test_a_title_as_wide_as_the_table_is_asked_about(title):
     assert len(through("fromcsv", [title, "1,fig,2"])) == 1
 
 
-def test_a_header_that_tocsv_wrote_is_never_taken_for_a_title():
-    rows = [{"name": "Ann", "2026-01-31": "present"}]
+@pytest.mark.parametrize(
+    ("titles", "table"),
+    [
+        (["Sales report,North"], ["name,q1", "fig,2"]),
+        (["Sales,North", "Printed by,Ann", ","], ["name,price", *["fig,$2.50"] * 50]),
+        (['Sales,"March, 2026"'], ["name,day", "fig,", "lime,2026-03-01"]),
+        (["Staff list, London"], ["name,city", "Ann,Paris"]),
+        (["Sales"], ["price", "2"]),
+    ],
+)
+async def test_a_wordy_title_is_asked_about(titles, table):
+    lines = pf.source(titles + table)
+    with pytest.raises(pf.StageError, match=f'less like a header.*"drop {len(titles)}"'):
+        await (lines | stages.from_csv(errors="hole")).run()
+    assert len(await (lines | f"drop {len(titles)} | fromcsv").collect()) == len(table) - 1
+    assert len(await (lines | "fromcsv header").collect()) >= len(table)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["name,age Ann,old Bo,3", "Name,Age Ann,NA Bo,3", "Name,Code Ann,X Bo,3 Cy,Y", "A,B x,y z,w"],
+)
+def test_words_in_the_first_rows_make_no_title_of_the_header(text):
+    assert through("fromcsv", text.split()) == list(csv.DictReader(text.split()))
+
+
+@pytest.mark.parametrize(
+    ("second", "is_same"),
+    [
+        *(
+            (same, True)
+            for same in ["id,name,n", "\ufeffid,name,n", '"id","name","n"', "ID, Name, N"]
+        ),
+        *((other, False) for other in ["name,id,n", "id,name,price"]),
+    ],
+)
+async def test_a_second_header_in_one_file_is_not_data(tmp_path, second, is_same):
+    (tmp_path / "f").write_text(f"id,name,n\n1,fig,2\n{second}\n3,lime,4\n")
+    lines, aside = stages.read_file(tmp_path / "f"), stages.from_csv(errors="hole")
+    for parser in ["fromcsv", "fromcsv header"] if is_same else [aside]:
+        with pytest.raises(pf.StageError, match="line 3 looks like the header of another file"):
+            await (lines | parser).run()
+    if is_same:
+        assert await (lines | aside | "field name").collect() == ["fig", "lime"]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"name": "Ann", "2026-01-31": "present"}],
+        [{"Name": "Ann", "Age": "old"}, {"Name": "Bo", "Age": "3"}],
+        [{"a": "1", "b": "2"}, {"a": "a", "b": "b"}, {"a": "B", "b": "a"}],
+        [{"word": "word"}],
+    ],
+)
+def test_what_tocsv_wrote_is_never_taken_for_a_title_or_a_second_header(rows):
     assert through("tocsv | fromcsv", rows) == rows
 
 

@@ -10,11 +10,12 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from support.effort import examples
 
 import pipeflow as pf
+from pipeflow.stages.files.csv_doubts import repeats_names
 
 AWKWARD = "a=1 ,;\t|\"'\n\r\\é\u2028\x0c\x00\ufeff🍋"
 ROUTES = st.sampled_from(["file", "file.gz", "console"])
@@ -66,6 +67,8 @@ def read(text, route, rest):
 def test_what_tocsv_writes_is_read_back_by_the_library_and_by_fromcsv(rows, route):
     text = written(pf.source(rows) | "tocsv raw", route)
     assert list(csv.DictReader(io.StringIO(text, newline=""))) == rows
+    # Where the names need quotes, none are left to tell a row of them from a second header.
+    assume(not any(repeats_names([*row.values()], [*row]) for row in rows))
     assert read(written(pf.source(rows) | "tocsv", route), route, "fromcsv") == rows
 
 
@@ -80,9 +83,10 @@ def test_what_the_library_writes_is_read_by_fromcsv(rows, route, separator, quot
         for row in rows
         if quote_all or len(row) == 1 or "".join(row.values()).strip(" \t".replace(separator, ""))
     ]
+    assume(not any(repeats_names([*row.values()], [*row]) for row in rows))
     # Nothing shows the separator of a single column.
     option = f"separator {ord(separator):02x}" * (len(rows[0]) == 1)
-    assert read(text.getvalue(), route, f"fromcsv raw {option}") == expected
+    assert read(text.getvalue(), route, f"fromcsv header raw {option}") == expected
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n"])

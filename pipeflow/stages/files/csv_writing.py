@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Final
 
-from .csv_layout import SEPARATORS, may_be_title
+from .csv_doubts import SAMPLE, heads_numbers, may_be_title, needs_sample, repeats_names
+from .csv_layout import PADDING, SEPARATORS, bare
 from .encoding import KEEP_STRAY_BYTES
 from .formulas import SIGNS, guarded
 from .headings import Heading
@@ -50,6 +51,9 @@ class CsvWriter:
         self._blanks = separator + " \t"
         self._may_need_guard = re.compile(re.escape(separator) + SIGNS).search
         self._is_raw = raw
+        self._header: list[str] = []  # once it is written
+        self._suspects: frozenset[str] = frozenset()  # how a row that is like it may begin
+        self._sample: list[list[str]] | None = None  # the rows by which it may seem a title
 
     def add(self, record: Any) -> Sequence[str]:
         if type(record) is dict or isinstance(record, Mapping):
@@ -70,8 +74,12 @@ class CsvWriter:
     def _heading(self, names: list[str], first_row: list[str]) -> str:
         self._owes_header = False
         # Unquoted, a last column with no name would be taken for a separator at the line's end.
-        is_unclear = names[-1:] == [""] or may_be_title(list(map(as_text, names)), first_row)
-        line = self._line(names, quotes_all=is_unclear)
+        header = list(map(as_text, names))
+        line = self._line(header, quotes_all=header[-1:] == [""] or may_be_title(header, first_row))
+        self._header = header if self._is_raw else list(map(guarded, header))
+        self._suspects = frozenset(map(bare, self._header))
+        if line[:1] + line[-1:] != '""' and needs_sample(header, first_row):
+            self._sample = []
         if self._marks_heading:
             line = heading = Heading(line)
             heading.separator = self._separator
@@ -87,17 +95,26 @@ class CsvWriter:
         if self._is_first:
             self._is_first = False
             quotes_all |= any(_MISLEADS(cell.replace(separator, "")) for cell in cells)
+        if self._sample is not None:
+            self._sample.append(cells)
+            quotes_all = heads_numbers(self._sample) is not None
+            if quotes_all or len(self._sample) >= SAMPLE:
+                self._sample = None
+        is_suspect = cells and cells[0].strip(PADDING).lower() in self._suspects
         # Unquoted, a row with nothing in it would be passed over, and one cell may look like more.
         if quotes_all or not line.strip(self._blanks) or (len(cells) == 1 and _HAS_SEPARATOR(line)):
             return separator.join(map(_quoted, cells))
+        if is_suspect and repeats_names(cells, self._header):
+            return separator.join([*self._quoted_as_needed(cells[:-1]), _quoted(cells[-1])])
         if line.count(separator) >= len(cells) or '"' in line or "\n" in line or "\r" in line:
-            return separator.join(
-                [
-                    _quoted(c) if separator in c or '"' in c or "\n" in c or "\r" in c else c
-                    for c in cells
-                ]
-            )
+            return separator.join(self._quoted_as_needed(cells))
         return line
+
+    def _quoted_as_needed(self, cells: list[str]) -> list[str]:
+        separator = self._separator
+        return [
+            _quoted(c) if separator in c or '"' in c or "\n" in c or "\r" in c else c for c in cells
+        ]
 
 
 def _quoted(cell: str) -> str:

@@ -33,10 +33,8 @@ from ..neighbours import (
     counting_after,
     counting_before,
     downstream,
-    is_given,
     maker_of_input,
     next_takes,
-    upstream,
 )
 from ..python.functions import map as map_stage
 from ..streams.routing import connector
@@ -197,9 +195,9 @@ def from_csv(
     formula is taken off, unless RAW is given.
 
     A quoted field may span lines, and empty rows are passed over. A row that is not valid, or has
-    more or fewer fields than the header, fails the stage. If output 1 is connected, the row goes
-    there instead, behind its line number and a colon. From Python, `errors` takes a flow for such
-    rows, as in `pf.map`.
+    more or fewer fields than the header, or repeats it, fails the stage. If output 1 is connected,
+    the row goes there instead, behind its line number and a colon. From Python, `errors` takes a
+    flow for such rows, as in `pf.map`.
 
     Syntax:
         FROMCSV [{HEADER, NOHEADER}] [SEParator xorc] [RAW]
@@ -211,16 +209,7 @@ def from_csv(
     _check_separator(separator or ",")
 
     def parser(place: Place, on_bad: OnBad) -> Regroup[str, Any]:
-        # Straight from a file, a row is data. From elsewhere, files may have been run together.
-        from_file, from_source = is_given(place, CrlfLine), len(list(upstream(place))) < 2
-        rows = CsvParser(
-            on_bad,
-            header=header,
-            separator=separator,
-            raw=raw,
-            may_repeat=lambda same_order: from_file or (same_order and from_source),
-            columns=_columns(place, place.node),
-        )
+        rows = CsvParser(on_bad, header, separator or "", raw, _columns(place, place.node))
         return Regroup(rows.add, rows.finish, lambda: rows.unfinished, needs_end=True)
 
     return _parsing("fromcsv", parser, errors)

@@ -33,6 +33,12 @@ class LfLine(str):
     __slots__ = ()
 
 
+class Withheld(str):
+    """No line, but a sign that the file's last one is left for a later run."""
+
+    __slots__ = ()
+
+
 def refuse_other_data(start: bytes, encoding: str, source: str) -> None:
     """Raise `ValueError` if `source`, which starts so, cannot be text in this encoding."""
     try:
@@ -89,6 +95,10 @@ class LineDecoder:
         lines = self.feed(b"", is_last=True)
         self.check()
         return lines
+
+    def withhold(self) -> list[str]:
+        """In place of `finish`, if the last line is not to be taken."""
+        return [Withheld()] if self._marks_crlf else []
 
     def check(self) -> None:
         if self._fault is not None:
