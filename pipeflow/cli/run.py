@@ -117,6 +117,11 @@ def _check_encoding(
     metavar="FILE",
     help="Keep here which lines or files, from <, glob or follow, are finished, and skip those.",
 )
+@click.option(
+    "--complete",
+    is_flag=True,
+    help="For --checkpoint: no file is still being written, so a last line needs no line end.",
+)
 @click.option("--progress/--no-progress", default=True, help="On a terminal, after two seconds.")
 @click.option("--trace", is_flag=True, help="Log every output, peek, consume and end of file.")
 @click.option("--profile", is_flag=True, help="Show afterwards which stage took the time.")
@@ -129,6 +134,7 @@ def run(
     output_encoding: str | None,
     keep_stray_bytes: bool,
     checkpoint: str | None,
+    complete: bool,
     progress: bool,
     trace: bool,
     profile: bool,
@@ -147,7 +153,7 @@ def run(
         from ..stages.files.resuming import checkpointed
 
         with specification_errors():
-            flow = checkpointed(flow, checkpoint)
+            flow = checkpointed(flow, checkpoint, complete=complete)
     _prepare_worker(flow, operation)
     watchers: list[Watcher] = []
     if progress and not (trace or operation.oversight) and sys.stderr and sys.stderr.isatty():
@@ -214,13 +220,16 @@ def _execute(
             sys.exit(_BY_SIGNAL + signal.SIGPIPE)
         show_users_traceback(error.__cause__)
         click.echo(f"Error: {error}", err=True)
-        locks = sys.modules.get("pipeflow.locks")  # no lock was asked for unless it is loaded
-        timed_out = locks is not None and isinstance(error.__cause__, locks.LockTimeout)
-        sys.exit(os.EX_TEMPFAIL if timed_out else FAILED)
+        sys.exit(os.EX_TEMPFAIL if _is_temporary(error.__cause__) else FAILED)
     if program.cut_by is not None:
         sys.exit(_BY_SIGNAL + program.cut_by)
-    if program.has_left_input:
-        sys.exit(os.EX_TEMPFAIL)
+
+
+def _is_temporary(error: BaseException | None) -> bool:
+    from ..compose.checkpoints.by_count import UnendedLine
+
+    locks = sys.modules.get("pipeflow.locks")  # no lock was asked for unless it is loaded
+    return isinstance(error, (UnendedLine, locks.LockTimeout) if locks else UnendedLine)
 
 
 def _reader_has_gone() -> bool:

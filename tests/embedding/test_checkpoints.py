@@ -152,9 +152,9 @@ async def test_two_runs_cannot_share_one(state):
             await source.run()
 
 
-def command(spec):
+def command(spec, *options):
     arguments = [sys.executable, "-m", "pipeflow", "run", "--checkpoint", "job.state", spec]
-    return subprocess.run(arguments, capture_output=True, text=True, timeout=50)
+    return subprocess.run([*arguments, *options], capture_output=True, text=True, timeout=50)
 
 
 def test_the_command_resumes_a_file_that_has_a_header(state):
@@ -336,19 +336,39 @@ def test_the_command_knows_the_files_of_a_glob_by_name(state):
 
 
 @pytest.mark.parametrize("reader", ["< a.log", "glob *.log | getfiles"])
-async def test_half_a_line_is_not_a_record(state, reader, caplog):
-    log = state.with_name("a.log")
+@pytest.mark.parametrize("rest", ["", " | unique"])
+async def test_half_a_line_is_no_record_and_no_success(state, reader, rest):
+    log, seen = state.with_name("a.log"), []
+    flow = pf.checkpointed(reader + rest | pf.map(seen.append), state)
     log.write_text("first\nsec")
-    assert await pf.checkpointed(reader, state).collect() == ["first"]
-    assert "no line end" in caplog.text
+    with pytest.raises(pf.StageError, match=r'"a.log" has no line end.*complete=True'):
+        await flow.run()
     log.write_text("first\nsecond\nthird\n")
-    assert await pf.checkpointed(reader, state).collect() == ["second", "third"]
+    await flow.run()
+    assert seen == ["first", "second", "third"]
+
+
+async def test_a_collect_that_fails_for_half_a_line_loses_nothing(state):
+    state.with_name("a.log").write_text("a\nb")
+    with pytest.raises(pf.StageError, match="no line end"):
+        await pf.checkpointed("< a.log", state).collect()
+    assert await pf.checkpointed("< a.log", state, complete=True).collect() == ["a", "b"]
+
+
+@pytest.mark.parametrize("reader", ["< a.csv", "glob *.csv | getfiles"])
+async def test_half_a_row_is_no_bad_row(state, reader):
+    flow = pf.checkpointed(f"(end ?) {reader} | c: fromcsv | field b ? c: | >> bad", state)
+    state.with_name("a.csv").write_text('a,b\n1,"x\ny')
+    with pytest.raises(pf.StageError, match="no line end"):
+        await flow.run()
+    state.with_name("a.csv").write_text('a,b\n1,"x\ny"\n')
+    assert await flow.collect() == ["x\ny"]
 
 
 def test_the_command_does_not_report_success_while_a_line_is_left(state):
-    for text, status, shown in ("a\nb", os.EX_TEMPFAIL, "a\n"), ("a\nb\n", 0, "b\n"):
-        state.with_name("a.log").write_text(text)
-        done = command("< a.log | console")
+    state.with_name("a.log").write_text("a\nb")
+    for options, status, shown in ((), os.EX_TEMPFAIL, "a\n"), (["--complete"], 0, "b\n"):
+        done = command("< a.log | console", *options)
         assert (done.returncode, done.stdout) == (status, shown)
 
 

@@ -5,6 +5,8 @@ import fcntl
 import os
 import stat
 import struct
+import subprocess
+import sys
 from pathlib import Path
 
 import anyio
@@ -111,7 +113,51 @@ def test_a_crash_in_a_copy_in_place_could_leave_no_mixture(file, monkeypatch):
 
     seen = set()
     monkeypatch.setattr(os, "fchmod", refusing(errno.EPERM))
-    monkeypatch.setattr("pipeflow.stages.files.replacement.BLOCK", 2)
-    monkeypatch.setattr("pipeflow.stages.files.replacement.write_all", write_and_look)
+    monkeypatch.setattr("pipeflow.stages.files.in_place._BLOCK", 2)
+    monkeypatch.setattr("pipeflow.stages.files.in_place.write_all", write_and_look)
     (pf.source("xy") | "> f").run_sync()
     assert seen == {"b\na\n", "x\n", "x\ny\n"}
+
+
+CRASH = """
+import os, pipeflow as pf
+from pipeflow.stages.files import in_place, replacement
+
+def write_and_die(descriptor, data):
+    os.write(descriptor, data)
+    if open("f").read() == "x\\n":
+        os._exit(9)
+
+replacement.copy_access = lambda old, new: False
+in_place._BLOCK, in_place.write_all = 2, write_and_die
+(pf.source("xy") | "> f").run_sync()
+"""
+
+
+async def test_what_a_crash_leaves_of_a_copy_in_place_never_passes_for_the_file(file):
+    assert subprocess.run([sys.executable, "-c", CRASH]).returncode == 9
+    os.symlink("f", "link")
+    for spec in "< f | sort | > f", "literal link| getfiles", "readbytes f", "literal z| >> f":
+        with pytest.raises(pf.StageError, match=r"only a part.*cat .*/\.f\.pipeflow-whole >"):
+            await pf.pipe(spec).run()
+    assert (file.read_text(), Path(".f.pipeflow-whole").read_text()) == ("x\n", "x\ny\n")
+    # The next run that replaces it finishes the copy, so that is what its failure puts back.
+    with pytest.raises(pf.StageError, match="does not begin"):
+        await pf.pipe("literal new| > f | hole | append < f | sort numeric").run()
+    assert await pf.pipe("< f").collect() == ["x", "y"]
+
+
+@pytest.mark.parametrize("refused", ["xy", "xyab"])
+def test_a_copy_in_place_that_fails_loses_nothing(file, refused, monkeypatch):
+    def write(descriptor, data):
+        if chr(data[0]) in refused and os.path.samestat(os.fstat(descriptor), file.stat()):
+            refusing(errno.ENOSPC)()
+        os.write(descriptor, data)
+
+    monkeypatch.setattr(os, "fchmod", refusing(errno.EPERM))
+    monkeypatch.setattr("pipeflow.stages.files.in_place.write_all", write)
+    with pytest.raises(pf.StageError, match="No space"):
+        (pf.source("xy") | "> f").run_sync()
+    left = {path.name: path.read_text() for path in Path().iterdir()}
+    kept = {"f": "", ".f.pipeflow-whole": "x\ny\n"}
+    assert left == (kept if "b" in refused else {"f": "b\na\n"})

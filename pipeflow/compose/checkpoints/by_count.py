@@ -19,19 +19,27 @@ from zlib import crc32
 from ...core.io import IO
 from ...core.receipts import Receipt
 from ...declare import builtin
-from ...errors import SpecError, Unfinished
+from ...errors import Error, SpecError, Unfinished
 from ...flow import Flow
 from ...graph.steps import Select
-from ...log import Logger
 from ..enclosing import shared
 from .checkpoint import Checkpoint, CheckpointFile
 from .forms import form_of
 from .storage import COUNT, CountFile
 
-log = Logger("pipeflow")
-
 MAX_GROUP: Final = 100  # records that share a receipt
 STILL_SECONDS: Final = 10.0  # after which nobody is taken to be in the middle of writing a line
+
+
+class UnendedLine(Error):
+    """The file that is its argument may be in the middle of a line. Nothing is lost by it."""
+
+    def __str__(self) -> str:
+        return (
+            f'the last line of "{self.args[0]}" has no line end and may still grow, so it is left '
+            f"for the next run. End the line, or run again once the file is {STILL_SECONDS:g} s "
+            "old. If the files are always complete, say --complete; from Python, complete=True"
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +50,7 @@ class Counting:
     is_parsed: bool = False  # its records come from files, so their `repr` says all about them
     by_file: bool = False  # each file has a count of its own
     has_many_files: bool = False
+    is_complete: bool = False  # no file is still being written
 
     def stage(self, branch: str = "") -> Flow[Any, Any]:
         """That of the flow's records, or of a `branch` that leaves the flow before that stage."""
@@ -95,17 +104,16 @@ class Counts:
         self._before_file = main.seen
 
     async def takes_unended_line(self, io: IO[Any, Any], name: str) -> bool:
-        """Whether to write the file's last line, which has no line end and may yet grow."""
+        """Whether to write the file's last line, which has no line end and may yet grow.
+
+        If not, the run fails when it has finished the rest.
+        """
         await self.counter(io, "")
-        can_wait = self._by_file or not self.counting.has_many_files
         is_counted = any(counter.is_skipping for counter in self.counters.values())
-        if can_wait and not is_counted and _is_being_written(name):
-            log.warning(
-                "the last line has no line end and may still grow, so it is left for now",
-                file=name,
-                cure=f"end the line, or run again once the file is {STILL_SECONDS:g} s old",
-            )
-            self.checkpoint.tally.left += 1
+        if not (self.counting.is_complete or is_counted) and _is_being_written(name):
+            if self.counting.has_many_files and not self._by_file:
+                raise UnendedLine(name)  # One count has no way to pass over a line.
+            self.checkpoint.close_error = UnendedLine(name)
             return False
         for counter in self.counters.values():
             counter.expect_unended()

@@ -221,7 +221,9 @@ class Checkpoint(Equipment):
 
     async def close_all(self, error: BaseException | None, *, hurried: bool) -> None:
         self._is_closing = True
-        self._has_failed |= error is not None
+        if error is not None:  # That is the one to report.
+            self.close_error = None
+        self._has_failed = error is not None or self.close_error is not None
         self._due.give()
         if self._descriptor is not None:
             await self._closed.wait()

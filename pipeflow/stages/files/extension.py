@@ -16,6 +16,7 @@ from anyio import to_thread
 from ...extend import IO, sync_directory, sync_file
 from .compression import Format, Unpacker
 from .headings import Heading
+from .in_place import refuse_partial
 from .lines import refuse_other_data
 from .reading import BLOCK
 from .targets import NEW_FILE, Encoder, write_all
@@ -87,6 +88,7 @@ class Extension(Target):
         os.close(os.open(self._path, os.O_WRONLY | os.O_CREAT, NEW_FILE))
 
     def _write(self, text: str, *, sync: bool) -> None:
+        refuse_partial(str(self._path))
         # Opened afresh: the file may have been rotated or replaced since the last batch.
         with FileIO(self._path, "a+" if os.access(self._path, os.R_OK) else "a") as file:
             status = os.fstat(file.fileno())

@@ -6,7 +6,6 @@ import stat
 import sys
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
-from functools import partial
 from io import BufferedReader, FileIO
 from math import inf
 from typing import TYPE_CHECKING, Any, Final
@@ -17,6 +16,7 @@ from anyio import to_thread
 from ...extend import IO
 from .compression import Unpacker, format_of
 from .encoding import KEEP_STRAY_BYTES, Decoding
+from .in_place import refuse_partial, whole_name
 from .lines import LineDecoder
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ BLOCK: Final = 1 << 18
 
 async def file_blocks(path: str) -> AsyncGenerator[bytes, None]:
     """What the file holds now. Reading on as it grows would make `< f | >> f` endless."""
-    with await to_thread.run_sync(partial(FileIO, path, opener=open_without_waiting)) as file:
+    with await to_thread.run_sync(_open, path) as file:
         status = os.fstat(file.fileno())
         # Files under /proc claim to be empty.
         size = status.st_size if stat.S_ISREG(status.st_mode) else 0
@@ -37,9 +37,16 @@ async def file_blocks(path: str) -> AsyncGenerator[bytes, None]:
                 yield block
 
 
+def _open(path: str) -> FileIO:
+    refuse_partial(path)
+    return FileIO(path, opener=open_without_waiting)
+
+
 def small_file(path: str) -> bytes | None:
     """All of a sound, regular file that unpacks to less than a block; or else None. This blocks."""
-    status = os.stat(path)  # before it is opened, which a FIFO's writer would notice
+    real, status = path, os.lstat(path)  # before it is opened, which a FIFO's writer would notice
+    if stat.S_ISLNK(status.st_mode):
+        real, status = os.path.realpath(path), os.stat(path)
     if not stat.S_ISREG(status.st_mode) or status.st_size >= BLOCK:
         return None
     descriptor = open_without_waiting(path, os.O_RDONLY)
@@ -47,7 +54,7 @@ def small_file(path: str) -> bytes | None:
         data = os.read(descriptor, status.st_size + 1)
     finally:
         os.close(descriptor)
-    if len(data) != status.st_size:
+    if len(data) != status.st_size or os.access(whole_name(real), os.F_OK):
         return None
     format = format_of(path)
     return _unpacked_whole(data, Unpacker(format, path)) if format else data
@@ -138,6 +145,8 @@ async def counted_lines(
     )  # UTF-16 has zeros
     if is_ended or await counts.takes_unended_line(io, path):
         yield decoder.finish()
+    else:
+        yield decoder.withhold()
 
 
 async def _unpacked(

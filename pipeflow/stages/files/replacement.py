@@ -13,7 +13,7 @@ from anyio import to_thread
 from ...extend import IO, spawn, sync_directory, sync_file, when_ended
 from .access import copy_access
 from .compression import Format
-from .reading import BLOCK
+from .in_place import copy, copy_in_place, finish_copy
 from .targets import NEW_FILE, Encoder, write_all
 from .writing import Target
 
@@ -79,7 +79,7 @@ class Replacement(Target):
                 if self._was_missing:
                     self._path.unlink()
                 elif self._in_place:
-                    _copy(self._old, self._path)
+                    copy_in_place(self._old, self._path)
                 else:
                     self._old.replace(self._path)
 
@@ -102,6 +102,7 @@ class Replacement(Target):
         sync_file(self._descriptor())
 
     def _replace(self, keep_old: bool) -> None:
+        finish_copy(self._path)
         self._was_missing = not self._path.exists()
         if not self._in_place:
             try:
@@ -113,12 +114,12 @@ class Replacement(Target):
         self._in_place = True
         self.forget_old()  # a link to the file would change with it
         with suppress(PermissionError):  # it may be write-only
-            _copy(self._path, self._old)
+            copy(self._path, self._old)
         self._result = self._path.stat()
         try:
-            _copy(self._new, self._path)
+            copy_in_place(self._new, self._path, self._old)
         except OSError:
-            self.undo()
+            self._result = None  # There is nothing left to undo.
             raise
         finally:
             if not keep_old:
@@ -132,16 +133,3 @@ class Replacement(Target):
         self._result = os.fstat(self._descriptor())
         if not sync_directory(self._path.parent):
             sync_file(self._descriptor())  # a file system with a journal then saves the name too
-
-
-def _copy(source: Path, target: Path) -> None:
-    """Give `target` the content of `source`, durably. If it is new, it is private."""
-    # Linux may refuse O_CREAT on another user's file in a sticky directory.
-    flags = os.O_WRONLY if target.exists() else os.O_WRONLY | os.O_CREAT | os.O_EXCL
-    with FileIO(source) as old, FileIO(os.open(target, flags, 0o600), "w") as new:
-        # Emptied first: a crash is to leave a part of one content, never a mixture of the two.
-        new.truncate(0)
-        sync_file(new.fileno())
-        while block := old.read(BLOCK):
-            write_all(new.fileno(), block)
-        sync_file(new.fileno())

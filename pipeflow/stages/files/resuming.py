@@ -17,11 +17,16 @@ from .stages import follow, getfiles, glob, read_file
 B = TypeVar("B")
 
 
-def checkpointed(flow: Flow[Any, B] | str, path: str | os.PathLike[str]) -> Flow[Any, B]:
+def checkpointed(
+    flow: Flow[Any, B] | str, path: str | os.PathLike[str], *, complete: bool = False
+) -> Flow[Any, B]:
     """`flow`, which begins with `<`, `glob` or `follow`, made to skip what is finished.
 
     The file at `path` keeps how many lines or rows of each file are finished. For a `glob` that no
     `getfiles` follows, it keeps the names that are. For `follow`, it keeps a place in the log.
+
+    If a file that has just changed ends within a line, that line is left for the next run, and this
+    one raises `StageError`. `complete` says that no file is still being written.
     """
     flow, path = as_flow(flow), os.fspath(path)
     entry = flow.graph.entry
@@ -46,7 +51,13 @@ def checkpointed(flow: Flow[Any, B] | str, path: str | os.PathLike[str]) -> Flow
     if has_branches:
         content += ", and of bad rows"
     file = CheckpointFile(path, content, accepts_count=not has_branches)
-    counting = Counting(file, is_parsed=True, by_file=by_file, has_many_files=reader is not first)
+    counting = Counting(
+        file,
+        is_parsed=True,
+        by_file=by_file,
+        has_many_files=reader is not first,
+        is_complete=complete,
+    )
     return _with_stage(flow, passed[-1], counting.stage())
 
 
