@@ -340,6 +340,12 @@ def test_a_cell_that_is_not_text_is_json():
     assert through("fromjson | tocsv noheader", [row]) == ['"[""é"",null]",true,1.5,']
 
 
+def test_a_value_that_holds_itself_is_no_json():
+    (value := []).append(value)
+    with pytest.raises(pf.StageError, match="Circular reference"):
+        through("tojson", [value])
+
+
 def test_json_is_valid_whatever_the_text():
     assert through("tojson", ["\ud83d", "caf\udce9 é"]) == [r'"\ud83d"', r'"caf\udce9 é"']
 

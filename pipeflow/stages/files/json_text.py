@@ -1,14 +1,12 @@
 """Lines of JSON to values and back, with every number as it was. No I/O."""
 
 import json
-import re
 from collections.abc import Callable, Sequence
 from typing import Any, Final, Self
 
 from .bad_rows import BadRow, OnBad, where
 from .lines import FirstLine
 
-_SURROGATE: Final = re.compile("[\ud800-\udfff]")
 _SURE_DIGITS: Final = 15  # Any number with no more than these comes back from a float unchanged.
 _long_numbers: Final[set[int]] = set()  # the ids of those that exist
 
@@ -89,10 +87,29 @@ def json_parser(
     return parse
 
 
-def json_writer(default: Callable[[Any], Any] | None) -> Callable[[Any], str]:
-    encode = json.JSONEncoder(
+def _encoder(default: Callable[[Any], Any] | None) -> Callable[[Any], str]:
+    """The library's, which left to itself spends most of its time setting up for each value."""
+    usual = json.JSONEncoder(
         ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=default
-    ).encode
+    )
+    try:
+        pieces = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
+            None, usual.default, json.encoder.encode_basestring, None, ":", ",", False, False, False
+        )
+    except (AttributeError, TypeError):  # a Python without that, or with another
+        return usual.encode
+
+    def encode(value: Any) -> str:
+        try:
+            return "".join(pieces(value, 0))
+        except RecursionError:  # The usual way tells whether it holds itself.
+            return usual.encode(value)
+
+    return encode
+
+
+def json_writer(default: Callable[[Any], Any] | None) -> Callable[[Any], str]:
+    encode = _encoder(default)
 
     def exactly(value: Any) -> str:
         """The library writes any kind of float as a plain one."""
@@ -118,7 +135,7 @@ def json_writer(default: Callable[[Any], Any] | None) -> Callable[[Any], str]:
             if "float" in str(error):
                 raise ValueError("NaN and infinity are not JSON compliant") from None
             raise
-        # Half of a pair, or a stray byte: UTF-8 has no form for either.
-        return text if text.isascii() else _SURROGATE.sub(lambda c: ascii(c[0])[1:-1], text)
+        # Half of a pair, or a stray byte: UTF-8 has no form for either, so it gets an escape.
+        return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
     return write
