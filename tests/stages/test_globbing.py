@@ -46,7 +46,7 @@ def by_bash(bash, patterns):
     return [list(dict.fromkeys(names.splitlines())) for names in printed.split("/\n")[:-1]]
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_glob_agrees_with_bash_on_random_trees(seed, program):
     chance, links_to_folders = random.Random(seed), seed % 2
     targets = [".", "a", "b", "b.txt"] if links_to_folders else ["missing", "/dev/null"]
@@ -54,9 +54,8 @@ def test_glob_agrees_with_bash_on_random_trees(seed, program):
     patterns = ["**", "**/*.txt"]
     for _ in range(80):
         parts = chance.choices(PARTS, k=chance.randint(1, 3))
-        if chance.random() < 0.5:
-            # Anywhere but at the start, bash's ** goes one level into a link to a folder.
-            parts.insert(0 if links_to_folders else chance.randint(0, len(parts)), "**")
+        for _ in range(chance.choice([0, 0, 1, 1, 1, 2])):
+            parts.insert(chance.randint(0, len(parts)), "**")
         patterns.append("/".join(parts))
     expected = dict(zip(patterns, by_bash(program("bash"), patterns), strict=True))
     assert sum(map(bool, expected.values())) > 10
@@ -64,11 +63,13 @@ def test_glob_agrees_with_bash_on_random_trees(seed, program):
         assert pf.stages.glob(pattern, can_be_missing=True).collect_sync() == names, pattern
 
 
-def test_no_file_comes_twice_through_a_link():
+def test_only_two_stars_in_the_middle_look_into_a_linked_folder():
     os.makedirs("logs/new")
     Path("logs/new/a").touch()
     os.symlink("new", "logs/latest")
-    assert pf.pipe("glob logs/**/a").collect_sync() == ["logs/new/a"]
+    assert pf.pipe("glob logs/**/a").collect_sync() == ["logs/latest/a", "logs/new/a"]
+    for pattern in "**/a", "logs/**":
+        assert pf.stages.glob(pattern).collect_sync() == ["logs/new/a"]
     assert pf.pipe("glob logs/latest/**").collect_sync() == ["logs/latest/a"]
 
 

@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from functools import lru_cache
+from itertools import chain
 from typing import Final
 
 MAX_ALTERNATIVES: Final = 10_000
@@ -28,6 +29,7 @@ _TOKEN: Final = re.compile(rf"(?P<any>\*+)|(?P<one>\?)|{_SET}|\\?(?P<plain>.)", 
 _MEMBER: Final = re.compile(r"\[:(\w+):\]|\\?(.)(?:-\\?(.))?", re.DOTALL)
 # The first pair of braces that has a comma and no other braces within it.
 _BRACES: Final = re.compile(r"(?<!\\)\{([^{},]*(?:,[^{},]*)+)\}")
+_REPEATED: Final = re.compile(r"(?<![^/])\*\*/(?=\*\*(?:/|\Z))")
 _NOT_THERE: Final = errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG
 
 
@@ -35,13 +37,16 @@ def matching_files(pattern: str) -> list[str]:
     """Their names in order, each once. Raises `OSError` for a folder that cannot be read."""
     names: dict[str, None] = {}
     for alternative in _alternatives(pattern):
-        parts = alternative.split("/")
-        if parts[-1] == "**":
-            parts.append("*")
+        *parts, last = _REPEATED.sub("", alternative).split("/")
+        if last == "**":
+            parts.append(last)
         folders = [""]
-        for part in parts[:-1]:
-            folders = list({found: None for each in folders for found in _folders(each, part)})
-        files = [found for folder in folders for found in _files(folder, parts[-1])]
+        for place, part in enumerate(parts):
+            # As in bash, a ** that is neither first nor last may end in a link.
+            is_outer = place == 0 or (last == "**" and place == len(parts) - 1)
+            found = (_folders(each, part, to_links=not is_outer) for each in folders)
+            folders = list(dict.fromkeys(chain.from_iterable(found)))
+        files = [found for folder in folders for found in _files(folder, last)]
         names |= dict.fromkeys(sorted(files))
     return list(names)
 
@@ -58,14 +63,17 @@ def _alternatives(pattern: str) -> Iterator[str]:
             yield text
 
 
-def _folders(folder: str, part: str) -> list[str]:
+def _folders(folder: str, part: str, *, to_links: bool) -> list[str]:
     """Those that `part` matches in `folder`. Each, unless it is "", ends in a slash."""
     if part == "**":
-        found = [folder]
+        found, links = [folder], list[str]()
         for each in found:
-            entries = _entries(each, lambda name: name[0] != ".")
-            found += [f"{each}{e.name}/" for e in entries if e.is_dir(follow_symlinks=False)]
-        return found
+            for entry in _entries(each, lambda name: name[0] != "."):
+                if entry.is_dir(follow_symlinks=False):
+                    found.append(f"{each}{entry.name}/")
+                elif to_links and _is_folder(entry):
+                    links.append(f"{each}{entry.name}/")
+        return found + links
     if isinstance(matcher := _matcher(part), str):
         return [f"{folder}{matcher}/"]
     return [f"{folder}{entry.name}/" for entry in _entries(folder, matcher) if _is_folder(entry)]
