@@ -10,6 +10,7 @@ import stat
 import threading
 from collections import Counter
 from contextlib import closing, contextmanager
+from functools import partial
 
 import pytest
 import trustme
@@ -69,6 +70,12 @@ def workers(app, *options, count=2, **more):
         yield server
 
 
+def after(statement):
+    """A program that is the command, but for a timer that `statement` shortens."""
+    modules = "from pipeflow.workers import blocking, stop_signals, supervisor"
+    return "-c", f"{modules}; {statement}; import pipeflow.__main__"
+
+
 def pids(server):
     return [event["pid"] for event in server.logged("worker started")]
 
@@ -102,7 +109,8 @@ def test_connections_are_spread_evenly_and_sigterm_drains_every_worker(app, loop
 def test_a_killed_worker_is_replaced_and_its_next_clients_wait_for_that(app):
     with workers(app, count=1) as server:
         os.kill(pids(server)[0], signal.SIGKILL)
-        assert server.wait_for("worker died")["status"] == -signal.SIGKILL
+        died = server.wait_for("worker died")
+        assert died["status"] == -signal.SIGKILL and died["replace_in"] in (0.05, 0.1)
         assert who(server.port)[0] == server.wait_for("worker started", count=2)["pid"]
 
 
@@ -114,12 +122,13 @@ def test_a_worker_that_cannot_start_fails_the_command_with_its_error_once():
 
 
 def test_replacements_that_cannot_start_back_off_and_then_fail_the_command(app):
-    with workers(app, count=1) as server:
+    program = after("supervisor._RESTARTS = supervisor.Retry(delay=0.005, jitter=False)")
+    with workers(app, count=1, program=program) as server:
         app.write_text("import os; os._exit(7)")
         os.kill(pids(server)[0], signal.SIGKILL)
         assert server.wait() == 7
     assert [event["replace_in"] for event in server.logged("worker died")] == [
-        0.1, 0.2, 0.4, 0.8, 1.6
+        0.01, 0.02, 0.04, 0.08, 0.16
     ]  # fmt: skip
 
 
@@ -193,11 +202,15 @@ def test_workers_share_a_unix_socket_which_outlasts_a_replacement(app):
 
 @pytest.mark.parametrize("loop", ["asyncio", "trio"])
 def test_a_blocked_worker_takes_no_connections_and_its_line_is_logged(app, loop):
-    with workers(app, "--backend", loop) as server, busy_client(server.port, b"block\n"):
+    with (
+        workers(app, "--backend", loop, program=after("blocking.BLOCKED_AFTER = 0.6")) as server,
+        busy_client(server.port, b"block\n"),
+    ):
         server.wait_for("acting")
         (healthy,) = {who(server.port)[0] for _ in range(40)}
-        event = server.wait_for("the event loop is blocked")
-        assert event["at"].startswith(f"{app}:") and "time.sleep(60)" in event["line"]
+        blocked = partial(server.logged, "the event loop is blocked")
+        [event] = wait_until(lambda: [each for each in blocked() if "sleep(60)" in each["line"]])
+        assert event["at"].startswith(f"{app}:")
         assert pids(server)[event["worker"] - 1] != healthy
         server.process.kill()
 
@@ -248,10 +261,10 @@ def test_a_blocked_server_without_workers_still_obeys_signals(app, action, loop)
 
 
 def test_a_blocked_server_exits_by_itself_after_the_grace_period(app):
-    program = "from pipeflow.workers import stop_signals as s; s.EXIT_MARGIN = 0.1\n"
-    program += "import pipeflow.__main__"
     with (
-        workers(app, "--grace", 0, count=0, program=("-c", program)) as server,
+        workers(
+            app, "--grace", 0, count=0, program=after("stop_signals.EXIT_MARGIN = 0.1")
+        ) as server,
         busy_client(server.port, b"block\n"),
     ):
         server.wait_for("acting")
