@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from email.utils import formatdate
 from functools import lru_cache
 from http import HTTPStatus
+from itertools import cycle
 from time import time
 from typing import Any
 
@@ -12,10 +13,10 @@ Fields = Sequence[tuple[bytes, bytes]]
 
 TOKEN = re.compile(rb"[\w!#$%&'*+.^`|~-]+")
 CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
-# Makes control characters the only bytes that are not ASCII, which is quicker than a search.
-_MARK_CONTROLS = bytes(0xFF if CONTROL.match(bytes([byte])) else 0 for byte in range(256))
+# Changes a value only if it has a control character, which is quicker than a search.
+_BLANK_CONTROLS = bytes(32 if CONTROL.match(bytes([byte])) else byte for byte in range(256))
 _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
-_STATUS_LINES = {n: b"HTTP/1.1 %d %b\r\n" % (n, _PHRASES.get(n, b"")) for n in range(100, 600)}
+_STATUS_LINES = {n: b"HTTP/1.1 %d %b" % (n, _PHRASES.get(n, b"")) for n in range(100, 600)}
 _STATUS_FIELDS = {n: (b":status", b"%d" % n) for n in _STATUS_LINES}
 _SET_BY_SERVER = frozenset({b"connection", b"content-length", b"date", b"transfer-encoding"})
 # These are about one HTTP/1.1 connection (RFC 9113 section 8.2.2).
@@ -23,135 +24,115 @@ _NOT_IN_HTTP2 = frozenset(
     {b"connection", b"keep-alive", b"proxy-connection", b"te", b"transfer-encoding", b"upgrade"}
 )
 _NOT_IN_TRAILERS = _SET_BY_SERVER | _NOT_IN_HTTP2
-_BODILESS = (101, 204, 205, 304)
-
-
-class _Layout:
-    """What a status and the names of the fields settle. Replies share it, whatever their values.
-
-    It is `usual` if every field is to be sent as it is, in both versions of HTTP.
-    """
-
-    __slots__ = ("dated", "length_at", "lowered", "names", "template", "usual")
-
-    def __init__(self, status: int, *names: bytes) -> None:
-        for name in names:
-            if not TOKEN.fullmatch(name):
-                raise ValueError(f"{name!r} is not a valid header name")
-        self.names = names
-        self.lowered = lowered = [name.lower() for name in names]
-        self.dated = b"date" in lowered
-        lengths = lowered.count(b"content-length")
-        self.length_at = lowered.index(b"content-length") if lengths else None
-        self.usual = lengths < 2 and status not in _BODILESS and _NOT_IN_HTTP2.isdisjoint(lowered)
-        fields = [(name.replace(b"%", b"%%"), b"%b") for name in names]
-        self.template = _STATUS_LINES[status] + rendered(fields)
-
-
-_layout = lru_cache(256)(_Layout)
+_LENGTH = frozenset({b"content-length"})
+_BODILESS = frozenset({101, 204, 205, 304})
+_WITHOUT_LENGTH = frozenset({101, 204, 205})
+_MAX_PLAIN_NAMES = 1024
+_plain_names: set[bytes] = set()  # those found to be valid, and to mean nothing to the server
 
 
 class Head:
     """A status and header fields, checked. Raises ValueError or TypeError.
 
-    It is `ordinary` if it has a body, and leaves Date and Connection to the server.
+    `fields` has those that are to be sent. It is `ordinary` if it has a body, and leaves Date and
+    all that concerns the connection to the server.
     """
 
-    __slots__ = (
-        "_block", "_for_http2", "_layout", "_values", "bodiless", "closes", "dated", "length",
-        "ordinary", "status",
-    )  # fmt: skip
+    __slots__ = ("_block", "bodiless", "closes", "dated", "fields", "length", "ordinary", "status")
 
-    def __init__(self, status: int, *fields: tuple[bytes, bytes], upgrade: bool = False) -> None:
+    def __init__(self, status: int, fields: Iterable[Any], upgrade: bool = False) -> None:
         if not (200 <= status <= 599 or upgrade):
             raise ValueError(f"{status} is not a final HTTP status")
-        self.status = int(status)
-        names, values = zip(*fields) if fields else ((), ())  # noqa: B905 (`strict` is slow)
-        try:
-            self._layout = layout = _layout(status, *names)
-            is_clean = b"".join(values).translate(_MARK_CONTROLS).isascii()
-            self._values = stripped = (*map(bytes.strip, values),)
-        except TypeError:
-            name = next(field[0] for field in fields if {*map(type, field)} != {bytes})
-            raise TypeError(f"the header {name!r} must have bytes for its name and value") from None
-        if not is_clean:
-            name = next(name for name, value in fields if CONTROL.search(value))
-            raise ValueError(f"the value of the header {name!r} holds a control character")
-        if layout.length_at is None:
-            self.length = None
-        elif (length := stripped[layout.length_at]).isdigit():
-            self.length = int(length)
-        else:
-            raise ValueError(f"Content-Length {length!r} is invalid")
-        self.closes = self.bodiless = False
-        self.dated, self.ordinary = layout.dated, not layout.dated
+        self.status = status if type(status) is int else int(status)
+        self.length: int | None = None
+        self.closes = self.dated = False
+        self.bodiless = bodiless = status in _BODILESS
+        self.ordinary = not bodiless
         self._block = b""
-        self._for_http2 = fields if layout.usual and stripped == values else None
-        if not layout.usual:
-            self._sift()
+        kept: list[tuple[bytes, bytes]] = []
+        self.fields = kept
+        for name, value in fields:
+            if type(name) is not bytes or type(value) is not bytes:
+                self._add(name, value)
+            elif name in _plain_names and value.strip().translate(_BLANK_CONTROLS) == value:
+                kept.append((name, value))
+            elif name == b"content-length" and self.length is None and value.isdigit():
+                self.length = int(value)
+                kept.append((name, value))
+            else:
+                self._add(name, value)
+        if bodiless and status in _WITHOUT_LENGTH:
+            self.fields = _without(kept, _LENGTH)
+            if status == 205:  # unlike the other bodiless replies, it is not taken to be empty
+                self.fields.append((b"content-length", b"0"))
 
-    def _sift(self) -> None:
-        """Take in what the fields say about framing, and keep only what is to be sent of them."""
-        layout, kept = self._layout, []
-        for at, (name, value) in enumerate(self.fields):
-            match layout.lowered[at]:
-                case b"content-length":
-                    if not value.isdigit() or int(value) != self.length:
+    def _add(self, name: bytes, value: bytes) -> None:
+        """Take in what any field says about framing, and keep what is to be sent of it."""
+        if not (isinstance(name, bytes | bytearray) and isinstance(value, bytes | bytearray)):
+            raise TypeError(f"the header {name!r} must have bytes for its name and value")
+        if not TOKEN.fullmatch(name := bytes(name)):
+            raise ValueError(f"{name!r} is not a valid header name")
+        if CONTROL.search(value):
+            raise ValueError(f"the value of the header {name!r} holds a control character")
+        value = bytes(value).strip()
+        match name.lower():
+            case b"content-length":
+                if not value.isdigit():
+                    raise ValueError(f"Content-Length {value!r} is invalid")
+                if self.length is not None:
+                    if int(value) != self.length:
                         raise ValueError(f"Content-Length {value!r} contradicts another")
-                    if at == layout.length_at and self.status not in (101, 204, 205):
-                        kept.append((name, value))
-                case b"connection" if b"close" in map(bytes.strip, value.lower().split(b",")):
-                    self.closes = True
-                    kept += [(name, option) for option in _other_options(value)]
-                case b"transfer-encoding":
-                    pass
-                case _:
-                    kept.append((name, value))
-        if self.status == 205:  # unlike the other bodiless replies, it is not taken to be empty
-            kept.append((b"content-length", b"0"))
-        self._layout = _layout(self.status, *(name for name, _ in kept))
-        self._values = tuple(value for _, value in kept)
-        self.bodiless = self.status in _BODILESS
-        self.ordinary = not (self.bodiless or self.closes or self.dated)
-
-    @property
-    def fields(self) -> list[tuple[bytes, bytes]]:
-        return [*zip(self._layout.names, self._values, strict=True)]
+                    return
+                self.length = int(value)
+            case b"connection" if b"close" in map(bytes.strip, value.lower().split(b",")):
+                self.closes, self.ordinary = True, False
+                self.fields += [(name, option) for option in _other_options(value)]
+                return
+            case b"transfer-encoding":
+                return
+            case b"date":
+                self.dated, self.ordinary = True, False
+            case lowered if lowered in _NOT_IN_HTTP2:
+                self.ordinary = False
+            case _:
+                if len(_plain_names) >= _MAX_PLAIN_NAMES:
+                    _plain_names.clear()
+                _plain_names.add(name)
+        self.fields.append((name, value))
 
     def for_http1(self) -> bytes:
         """The status line and the fields."""
         if not self._block:
-            self._block = self._layout.template % self._values
+            lines = [_STATUS_LINES[self.status]]
+            for field in self.fields:
+                lines.append(b": ".join(field))
+            lines.append(b"")
+            self._block = b"\r\n".join(lines)
         return self._block
 
     def for_http2(self, common: "CommonFields", size: int | None) -> Fields:
         """All the fields. `size` is that of the body, if it is known."""
-        fields = [
-            _STATUS_FIELDS[self.status],
-            *(self._for_http2 or _for_http2(self.fields)),
-            *common.for_http2(self.dated),
-        ]
+        own = self.fields if self.ordinary else _without(self.fields, _NOT_IN_HTTP2)
+        fields = [_STATUS_FIELDS[self.status], *own, *common.for_http2(self.dated)]
         if self.length is None and size is not None and not self.bodiless:
             fields.append((b"content-length", b"%d" % size))
         return fields
 
     def without_length(self) -> "Head":
-        fields = [field for field in self.fields if field[0].lower() != b"content-length"]
-        return Head(self.status, *fields)
+        return Head(self.status, _without(self.fields, _LENGTH))
 
 
 def rendered(fields: Fields) -> bytes:
     return b"".join([b"%b: %b\r\n" % field for field in fields])
 
 
-def _for_http2(fields: Fields) -> list[tuple[bytes, bytes]]:
-    return [field for field in fields if field[0].lower() not in _NOT_IN_HTTP2]
+def _without(fields: Fields, names: frozenset[bytes]) -> list[tuple[bytes, bytes]]:
+    return [field for field in fields if field[0].lower() not in names]
 
 
 def checked_trailers(fields: Iterable[Any]) -> Fields:
     """Raises as `Head` does. Fields that could change the framing are left out."""
-    kept = Head(200, *map(frozen_pair, fields)).fields
-    return [field for field in kept if field[0].lower() not in _NOT_IN_TRAILERS]
+    return _without(Head(200, fields).fields, _NOT_IN_TRAILERS)
 
 
 def _other_options(connection: bytes) -> list[bytes]:
@@ -160,30 +141,26 @@ def _other_options(connection: bytes) -> list[bytes]:
     return [option for option in options if option.lower() not in (b"", b"close", b"keep-alive")]
 
 
-# A server sends the same few heads over and over. To remember more slows heads that all differ.
-_known_head = lru_cache(32)(Head)
+# A server sends the same few heads over and over, among others that never come again. To remember
+# one of those is a waste, so only one new head in seven is remembered.
+_MAX_KNOWN_HEADS = 128
+_known_heads: dict[tuple[Any, ...], Head] = {}
+_is_remembered = cycle([True] + [False] * 6).__next__
 
 
 def head_from_pairs(status: int, fields: Iterable[Any]) -> Head:
-    if type(fields) is list:
-        try:
-            return _known_head(status, *fields)
-        except TypeError:
-            pass  # pairs may be lists, which have no hash
-    pairs = [*map(tuple, fields)]
+    key = *fields, status
     try:
-        return _known_head(status, *pairs)
-    except TypeError:
-        return _known_head(status, *map(frozen_pair, pairs))
-
-
-def frozen_pair(pair: Iterable[object]) -> tuple[Any, ...]:
-    """An app's header, with bytes in place of any bytearray."""
-    return tuple(map(_frozen, pair))
-
-
-def _frozen(part: object) -> object:
-    return bytes(part) if isinstance(part, bytearray) else part
+        head = _known_heads.get(key)
+    except TypeError:  # pairs may be lists, which have no hash
+        return Head(status, key[:-1])
+    if head is None:
+        head = Head(status, key[:-1])
+        if _is_remembered():
+            if len(_known_heads) >= _MAX_KNOWN_HEADS:
+                _known_heads.clear()
+            _known_heads[key] = head
+    return head
 
 
 def head_from_text(status: int, headers: Mapping[str, Any]) -> Head:
@@ -198,11 +175,15 @@ def _text_head(status: int, *headers: tuple[str, object]) -> Head:
     # A stage that sets "Content-Type" means to replace "content-type".
     latest = {name.lower(): values for name, values in headers}
     fields = [
-        (name.encode("latin-1"), value if type(value) is bytes else str(value).encode("latin-1"))
+        (name.encode("latin-1"), _encoded(value))
         for name, values in latest.items()
-        for value in map(_frozen, values if isinstance(values, list) else [values])
+        for value in (values if isinstance(values, list) else [values])
     ]
-    return Head(status, *fields)
+    return Head(status, fields)
+
+
+def _encoded(value: object) -> bytes | bytearray:
+    return value if isinstance(value, bytes | bytearray) else str(value).encode("latin-1")
 
 
 _known_text_head = lru_cache(256)(_text_head)
@@ -215,21 +196,22 @@ class CommonFields:
         fields = [(name.lower().encode(), value.encode("latin-1")) for name, value in headers]
         if taken := _SET_BY_SERVER.intersection(name for name, _ in fields):
             raise ValueError(f"the server sets the header {min(taken).decode()} for each reply")
-        fields = Head(200, *fields).fields
-        self.undated, self._undated_fields = rendered(fields), _for_http2(fields)
+        fields = Head(200, fields).fields
+        self.undated, self._undated_fields = rendered(fields), _without(fields, _NOT_IN_HTTP2)
         self._from = self._until = 0.0
         self._dated, self._dated_fields = b"", self._undated_fields
 
     def busy(self) -> bytes:
         """The whole reply to a client for whose connection there is no room."""
         fields = b"retry-after: 1\r\ncontent-length: 0\r\nconnection: close\r\n\r\n"
-        return _STATUS_LINES[503] + self.undated + fields
+        return Head(503, ()).for_http1() + self.undated + fields
 
     def not_tls(self) -> bytes:
         """The whole reply to plain HTTP on a port for HTTPS."""
         body = b"Bad Request: this port speaks HTTPS, and the request was plain HTTP\n"
         fields = b"content-type: text/plain\r\ncontent-length: %d\r\n" % len(body)
-        return _STATUS_LINES[400] + self.undated + fields + b"connection: close\r\n\r\n" + body
+        end = b"connection: close\r\n\r\n"
+        return b"".join((Head(400, ()).for_http1(), self.undated, fields, end, body))
 
     def dated(self) -> bytes:
         """The fields with Date, which is rendered once a second."""

@@ -13,6 +13,7 @@ UNKNOWN: Client = ("unknown", 0)
 _SCHEMES = {b"http": "http", b"https": "https", b"ws": "http", b"wss": "https"}
 _IPV4_MAPPED = 0xFFFF << 32
 _MAX_REMEMBERED = 256
+_COMMA, _COLON = b",:"
 
 
 class Proxies:
@@ -34,6 +35,16 @@ class Proxies:
     def apply(self, request: Request, headers: dict[bytes, bytes]) -> None:
         """Give a request the client and scheme that a trusted proxy reports, if any."""
         hops, schemes = headers.get(b"x-forwarded-for"), headers.get(b"x-forwarded-proto", b"")
+        scheme = _SCHEMES.get(schemes)
+        if hops and (scheme or not schemes) and _COMMA not in hops and _COLON not in hops:
+            try:
+                # One proxy, and a client in IPv4: to check that costs less than to remember it.
+                inet_pton(AF_INET, host := hops.decode())
+            except (OSError, ValueError):
+                pass
+            else:
+                request.client, request.scheme = (host, 0), scheme or request.scheme
+                return
         if len(schemes) + len(hops or b"") > _MAX_REMEMBERED:
             client, scheme = self._trace(hops, schemes)
         else:

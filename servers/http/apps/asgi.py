@@ -89,10 +89,10 @@ class AppCall:
 
     __slots__ = (
         "_begun", "_body_read", "_expected", "_gone_since", "_head", "_is_sending",
-        "_on_release", "_request", "_sends", "_trailers", "complete",
+        "_on_release", "_request", "_sends_left", "_trailers", "complete",
     )  # fmt: skip
     _head: Head
-    _sends: int
+    _sends_left: int  # before the event loop must have a turn
     _trailers: list[tuple[bytes, bytes]] | None  # None unless the app has said that some follow
 
     def __init__(self, request: Request, on_release: Callable[[int], object] | None) -> None:
@@ -148,29 +148,31 @@ class AppCall:
             if kind != _PATHSEND or self._expected != _BODY:
                 raise self._out_of_turn(kind)
             await self._send_path(message["path"])
+        elif kind == _BODY:
+            body = message.get("body", b"")
+            if (more := message.get("more_body")) or self._trailers is not None:
+                if not self._begun:
+                    self._begin(body)
+                    body = b""
+                has_room = connection.write(request, body)
+                if not more:
+                    self._expected = _TRAILERS
+                self._sends_left = left = self._sends_left - 1
+                if not (has_room and left):
+                    await self._keep_pace()
+            else:
+                self._end(body)
         elif kind == _START:
             # If it can, it goes out with the body: one write, and a 500 is still possible.
             self._head = head_from_pairs(message["status"], message.get("headers", ()))
             self._expected, self._trailers = _BODY, [] if message.get("trailers") else None
             connection.shared.once_apps_pause(self, self._begin)
-        elif kind == _TRAILERS:
+            return
+        else:
             assert self._trailers is not None
             self._trailers += checked_trailers(message.get("headers", ()))
             if not message.get("more_trailers"):
                 self._end(b"")
-        elif (more := message.get("more_body")) or self._trailers is not None:
-            body = message.get("body", b"")
-            if not self._begun:
-                self._begin(body)
-                body = b""
-            has_room = connection.write(request, body)
-            if not more:
-                self._expected = _TRAILERS
-            self._sends = sends = self._sends + 1
-            if not has_room or sends % SENDS_PER_TURN == 0:
-                await self._keep_pace()
-        else:
-            self._end(message.get("body", b""))
         if connection.holds_output:
             # The app may block as soon as this returns, so it is here that other replies join in.
             self._is_sending = True
@@ -193,7 +195,7 @@ class AppCall:
             request._connection.begin(request, head, size, first, self._sends_trailers())
             if not first:
                 request._connection.flush()
-            self._begun, self._sends, self._gone_since = True, 0, 0.0
+            self._begun, self._sends_left, self._gone_since = True, SENDS_PER_TURN, 0.0
             self._release(head.status)
 
     def _sends_trailers(self) -> bool:
@@ -242,7 +244,7 @@ class AppCall:
 
     async def _keep_pace(self) -> None:
         request = self._request
-        connection = request._connection
+        connection, self._sends_left = request._connection, SENDS_PER_TURN
         await connection.drain(request)
         if request is not connection.request:
             # `receive` tells of this. An app that streams on without asking is stopped.

@@ -14,7 +14,7 @@ from websockets.protocol import State
 from pipeflow import net
 from pipeflow.extend import Event, Logger, is_interruption
 
-from .._head import TOKEN, Head, frozen_pair
+from .._head import TOKEN, Head
 from .._messages import Request
 from .._settings import SENDS_PER_TURN
 from .._site import App, Message
@@ -152,9 +152,8 @@ class WebSocket(net.Receiver):
         fields = [*self._handshake, *(message.get("headers") or ())]
         if subprotocol := message.get("subprotocol"):
             fields.append((b"sec-websocket-protocol", subprotocol.encode()))
-        fields = [*map(frozen_pair, fields)]
-        head = Head(101, *fields, upgrade=True)
-        for name, value in fields:
+        head = Head(101, fields, upgrade=True)
+        for name, value in head.fields:
             if name.lower() == b"sec-websocket-protocol" and value.decode() not in self._offered:
                 raise ValueError(f"the client did not offer the subprotocol {value.decode()!r}")
         self._accepted = True

@@ -1,6 +1,6 @@
 """What HTTP/1.1 and HTTP/2 do alike, from offering a request to the pipeline until it has ended."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
 from time import monotonic
 
@@ -57,7 +57,7 @@ class Progress:
             raise ValueError(f"the response body is {self.left} bytes short of its Content-Length")
 
 
-class Exchange(ABC):
+class Exchange:  # mypy checks the abstract methods; an ABC is slower to make
     """The base of a `Carrier`: an HTTP/1.1 connection, or a stream of an HTTP/2 connection."""
 
     __slots__ = ("_changed", "_offered", "_on_end", "request", "server", "shared", "transport")

@@ -50,7 +50,10 @@ class Framing(Progress):
 
     def piece(self, data: bytes) -> bytes:
         """Raises ValueError rather than exceed the declared length."""
-        if not self.count(size := len(data)):
+        size = len(data)
+        if self.chunked and self.left is None and size:
+            self.size += size
+        elif not self.count(size):
             return b""
         return b"%x\r\n%b\r\n" % (size, data) if self.chunked else data
 

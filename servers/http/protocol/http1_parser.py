@@ -192,7 +192,7 @@ class Parser:
         if self._unexplained > self._large or len(fields) > self._settings.max_headers:
             self._check_fields(size := size_of(fields))
         self._fields, self._unexplained = [], 0
-        named = dict(fields)
+        named = {name: value for name, value in fields}  # noqa: C416 (`dict` is slower)
         if len(named) != len(fields):
             named = joined(fields)
         method = self._llhttp.get_method().decode()

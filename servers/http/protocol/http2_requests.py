@@ -36,7 +36,7 @@ class RequestMaker:
     def make(self, fields: Fields, has_body: bool) -> Request:
         """Raises BadRequest."""
         shared = self._shared
-        named = dict(fields)
+        named = {name: value for name, value in fields}  # noqa: C416 (`dict` is slower)
         target, host = named.get(b":path"), named.get(b":authority")
         if target is None:
             raise BadRequest(501, "this server is not a proxy")
