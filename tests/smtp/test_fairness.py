@@ -10,7 +10,10 @@ from support.smtp_claims import exchange, relay
 from support.sockets import until
 
 from pipeflow.servers import smtp
+from pipeflow.servers.smtp._relay.attempts import ClaimedMessage
+from pipeflow.servers.smtp._relay.load import Load
 from pipeflow.servers.smtp._relay.picking import Rotation
+from pipeflow.servers.smtp._relay.shares import Shares
 
 pytestmark = pytest.mark.usefixtures("both_modes")
 
@@ -23,7 +26,7 @@ def arrived(hop, address):
 def impatient(monkeypatch):
     for module in "shares", "queue":
         monkeypatch.setattr(f"pipeflow.servers.smtp._relay.{module}.SLOW", 0.15)
-        monkeypatch.setattr(f"pipeflow.servers.smtp._relay.{module}.LATE", 0.05)
+    monkeypatch.setattr("pipeflow.servers.smtp._relay.load.LATE", 0.025)
 
 
 @pytest.mark.parametrize(
@@ -46,31 +49,88 @@ async def test_mail_goes_while_other_domains_do_not_answer(
     assert (len(hop.received), running.tally.deferred) == (60, 0)
 
 
-@pytest.mark.parametrize("stalls_at", ["RCPT", "."])
-async def test_a_quick_domain_that_turns_slow_gives_way_unless_it_has_the_text(
-    tmp_path, impatient, stalls_at
-):
+def stalling(step, done):
+    """A script by which mail for `stuck@` stalls at `step`, and a list of what has stalled."""
+    stuck, session = [], threading.local()
+
     def script(command):
-        if command.startswith(stalls_at) and "quick" not in command and turned.is_set():
-            stuck.append(command)
+        if command.startswith("RCPT"):
+            session.to = command
+        if command.startswith(step) and "stuck@" in session.to:
+            stuck.append(session.to)
             done.wait(30)
 
-    turned, done, stuck = threading.Event(), threading.Event(), []
-    fill(tmp_path, mail())
+    return script, stuck
+
+
+@pytest.mark.parametrize("stalls_at", ["RCPT", "."])
+@pytest.mark.parametrize("domains", [1, 3])
+async def test_quick_domains_that_turn_slow_give_way_and_nothing_arrives_twice(
+    tmp_path, impatient, stalls_at, domains
+):
+    script, stuck = stalling(stalls_at, done := threading.Event())
+    fill(tmp_path, *(mail(to=f"a@{n}.test") for n in range(3)))
     with next_hop(script) as hop:
         async with smtp.relay(tmp_path, hop.to, processes=3) as running:
-            await until(lambda: running.tally.delivered == 1)
-            turned.set()
-            fill(tmp_path, *(mail(to=f"{n}@y.test") for n in range(10)))
+            await until(lambda: running.tally.delivered == 3)
+            fill(tmp_path, *(mail(to=f"stuck@{n % domains}.test") for n in range(10)))
             await until(lambda: len(stuck) >= 3)
-            fill(tmp_path, mail(to="a@quick.test"))
-            if stalls_at == "RCPT":
-                await until(lambda: arrived(hop, "a@quick.test"))
-            else:
-                await anyio.sleep(0.4)  # Long enough for a mistake, which would be a second copy.
+            fill(tmp_path, *(mail(to="a@quick.test") for _ in range(5)))
+            await until(lambda: running.tally.delivered == 8)
+            if stalls_at == ".":  # One spare, which the stalled domains do not get.
+                assert (len(stuck), hop.count("CONNECT")) == (3, 4)
             done.set()
-            await until(lambda: running.tally.delivered == 12)
-    assert (len(hop.received), running.tally.deferred) == (12, 0)
+            await until(lambda: running.tally.delivered == 18)
+    assert (len(hop.received), running.tally.deferred) == (18, 0)
+
+
+@pytest.mark.parametrize("stalls_at", ["RCPT", "."])
+@pytest.mark.parametrize("processes", [None, 4])
+async def test_new_mail_does_not_wait_while_each_stalled_domain_is_tried(
+    tmp_path, monkeypatch, stalls_at, processes
+):
+    monkeypatch.setattr("pipeflow.servers.smtp._relay.load.LATE", 0.1)
+    script, stuck = stalling(stalls_at, done := threading.Event())
+    fill(tmp_path, mail())
+    with next_hop(script) as hop:
+        async with smtp.relay(tmp_path, hop.to, processes=processes) as running:
+            await until(lambda: running.tally.delivered == 1)
+            fill(tmp_path, *(mail(to=f"stuck@{n}.test") for n in range(100)))
+            fill(tmp_path, mail(to="a@z.test"))
+            await until(lambda: arrived(hop, "a@z.test"))
+            assert len(stuck) < 50
+            done.set()
+
+
+def busy_route(seconds_each, destinations):
+    """Two connections, both waiting since time 0 for the reply to a text."""
+    load = Load(Shares(2))
+    for name in "earlier", *destinations:
+        claim = ClaimedMessage(None, 0, None, name, mail(), 0, 0, False, began=0.0)
+        load.begin(claim)
+        if name == "earlier":
+            load.end(claim, seconds_each)
+    return load
+
+
+@pytest.mark.parametrize(
+    ("usual", "waited", "waiting", "spare"),
+    [(0.01, 0.6, "c", True), (0.01, 0.4, "c", False), (0.01, 60, "a", False), (2, 7, "c", False)],
+)
+def test_a_spare_is_only_for_other_mail_and_an_unusual_wait(usual, waited, waiting, spare):
+    load = busy_route(usual, "ab")
+    load.review(waited, [waiting])
+    assert (load.has_room(), load.has_spare()) == (False, spare)
+
+
+def test_a_next_hop_that_stalls_for_everyone_gets_only_so_many_spares():
+    load, opened = busy_route(0.01, "ab"), 0
+    for number in range(100):
+        load.review(60, [f"{number}.test"])
+        if load.has_spare():
+            load.begin(ClaimedMessage(None, 0, None, str(number), mail(), 0, 0, False, began=0.0))
+            opened += 1
+    assert opened == 8
 
 
 async def test_one_stuck_message_does_not_hold_up_its_domain_however_long_it_takes(
@@ -116,7 +176,7 @@ async def test_slow_domains_together_leave_a_connection_free(tmp_path, monkeypat
 async def test_quick_mail_has_all_the_connections(
     tmp_path, domains, processes, expected, monkeypatch
 ):
-    monkeypatch.setattr("pipeflow.servers.smtp._relay.queue.LATE", 60)
+    monkeypatch.setattr("pipeflow.servers.smtp._relay.load.LATE", 60)
     fill(tmp_path, *(mail(to=f"a@{n % domains}.test") for n in range(100)))
     with next_hop(lambda command: time.sleep(0.02 if command == "." else 0)) as hop:
         await drain(tmp_path, hop.to, processes=processes)

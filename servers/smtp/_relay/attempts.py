@@ -78,7 +78,6 @@ class ClaimedMessage(FailureHandler):
     delivery: Delivery | None = None  # How far the `smtp` stage has got with it.
     began: float = math.inf  # When that stage had a connection for it, by the monotonic clock.
     is_slow: bool = False
-    known_slow: bool = False  # Whether it went into the pipeline as slow mail.
     hang_up: Callable[[], None] | None = None  # Breaks the connection, while it has one.
     is_put_off: bool = False
     result: str = "delivered"  # What was recorded.

@@ -25,8 +25,9 @@ from .._protocol.client import Delivery
 from .attempts import ClaimedMessage
 from .backoff import HopBackoff
 from .claims import MAX_BYTES_AT_ONCE, Demand
-from .picking import Rotation
-from .shares import LATE, SLOW, Shares
+from .load import Load
+from .picking import SCANNED_AT_ONCE, Rotation
+from .shares import SLOW, Shares
 
 FEWEST_AHEAD, MOST_AHEAD = 4, 1024
 MAX_OPEN = 4096
@@ -70,12 +71,12 @@ class RouteQueue:
         self._lanes: dict[str, Lane] = {}
         self._turns: deque[Lane] = deque()  # Those that have a message, and room for it.
         self._open: set[ClaimedMessage] = set()
-        self._prompt: set[ClaimedMessage] = set()  # Those of them that are not known to be slow.
-        self._most_prompt = shares.for_prompt if shares else MAX_OPEN + 1
+        self._load = Load(shares) if shares else None
         self._rotation = Rotation()
         self._dealt = self._slow_room = self._room_if_quick = 0
         self._ahead = FEWEST_AHEAD
         self._backlog = True
+        self._searching = False  # For mail that could pass a jam.
 
     @property
     def under_way(self) -> bool:
@@ -94,7 +95,7 @@ class RouteQueue:
         """Write messages until the queue is closed or the run stops, and wait for their fates."""
         window, ours = pf.Window(io, MAX_OPEN, self._on_settled), copy_context()
         while not (io.stopping or self.closed):
-            if not self._turns or len(self._prompt) >= self._most_prompt:
+            if not (self._turns and self._may_deal()):
                 await io.wait(self._bell)
             elif (claim := self._next()) is not None:
                 receipt = await window.receipt(claim, ours.copy())
@@ -137,6 +138,10 @@ class RouteQueue:
             if sum(claim.weight for claim in ready) > MAX_BYTES_AT_ONCE:
                 wanted, self._room_if_quick = 0, 1
             wanted = max(wanted, FEWEST_AHEAD - len(self._turns), 0)  # For a newcomer.
+            is_jammed = bool(self._load and self._load.jammed and not dealt)
+            self._searching = is_jammed and self._room_if_quick > 1
+            if self._searching:
+                wanted = max(wanted, min(SCANNED_AT_ONCE, MOST_AHEAD - len(ready)))
         return Demand(self.number, wanted, self._room, slow, self._rotation)
 
     def supplied(self, demand: Demand) -> None:
@@ -150,6 +155,7 @@ class RouteQueue:
         if self.closed or (self.backoff.down and self.backoff.pausing):
             self.put_back()
         if self._turns:
+            self._reorder_if_jammed()
             self._bell.ring()
 
     def recorded(self, claims: list[ClaimedMessage]) -> None:
@@ -161,6 +167,8 @@ class RouteQueue:
         """How many more to claim. It is called in the spool's thread."""
         shares, lane = self._shares, self._lanes.get(destination)
         ready = len(lane.ready) if lane else 0
+        if self._searching and not (shares and destination in shares.slow):
+            return 1 - ready  # One of each, to find those that are not in trouble.
         if shares is None or shares.is_quick(destination):
             return self._room_if_quick - ready
         room = max(shares.limit(destination), FEWEST_AHEAD) - ready
@@ -171,23 +179,40 @@ class RouteQueue:
 
     def _notice_delays(self) -> set[str]:
         """Returns the slow destinations."""
-        if (shares := self._shares) is None:
+        if (load := self._load) is None:
             return set()
-        now = time.monotonic()
-        late = [claim for claim in self._open if now - claim.began >= LATE]
-        self._prompt.difference_update(late)
-        for claim in [claim for claim in late if now - claim.began >= SLOW]:
+        shares, now = load.shares, time.monotonic()
+        for claim in [claim for claim in self._open if now - claim.began >= SLOW]:
             lane = self._lanes[claim.destination]
             # Where slow mail has one connection, a single message must not use it up for a domain.
             if not (claim.is_slow or lane.open == shares.for_slow == 1):
                 claim.is_slow = True  # Once only: the domain's other mail may show it to be quick.
                 shares.note(claim.destination, now - claim.began)
                 self._review(lane)
-            if len(late) >= shares.connections > 1 and not claim.known_slow and claim.put_off():
-                shares.put_off.add(claim.message.id)
+        load.review(now, [lane.name for lane in self._turns])
+        self._reorder_if_jammed()
         slow = [lane for lane in self._lanes.values() if lane.name in shares.slow]
         self._slow_room = shares.slow_window - sum(lane.open + len(lane.ready) for lane in slow)
         return shares.slow
+
+    def _reorder_if_jammed(self) -> None:
+        """The mail that came with the stalled mail is the likeliest to stall too."""
+        if (load := self._load) and load.jammed:
+            self._turns = deque(
+                sorted(self._turns, key=lambda x: (load.is_suspect(x.name), -x.ready[0].arrived))
+            )
+
+    def _may_deal(self) -> bool:
+        """Whether the first lane may go. For a spare, it brings forward one that deserves it."""
+        load = self._load
+        if load is None or load.has_room():
+            return True
+        if load.has_spare():
+            for _ in range(len(self._turns)):
+                if not load.is_suspect(self._turns[0].name):
+                    return True
+                self._turns.rotate(-1)
+        return False
 
     def _next(self) -> ClaimedMessage | None:
         lane, shares = self._turns.popleft(), self._shares
@@ -201,10 +226,8 @@ class RouteQueue:
             return None
         lane.open += 1
         self._open.add(claim)
-        if shares and (lane.name in shares.slow or claim.message.id in shares.put_off):
-            claim.known_slow = True
-        else:
-            self._prompt.add(claim)
+        if self._load:
+            self._load.begin(claim)
         self._review(lane)
         self._dealt += 1
         if self._backlog and (self._dealt == self._ahead // 2 or not (lane.ready or self._turns)):
@@ -235,11 +258,8 @@ class RouteQueue:
             _log_deliveries(receipt, claim)
         self.finished.append(claim)
         self._open.remove(claim)
-        self._prompt.discard(claim)
-        if self._shares and (seconds := time.monotonic() - claim.began) >= 0:
-            self._shares.note(claim.destination, seconds)
-            if not claim.is_put_off:
-                self._shares.put_off.discard(claim.message.id)
+        if self._load:
+            self._load.end(claim, time.monotonic())
         lane = self._lanes[claim.destination]
         lane.open -= 1
         self._review(lane)

@@ -2,8 +2,7 @@
 
 A destination that has been quick may use them all. One that is not known yet may use half. Those
 that have been slow have one key in the pool, and so between them always leave a connection free.
-If deliveries that nobody knew to be slow have taken every connection, they are put off, and sent
-again under that key.
+`load.py` has what happens when deliveries that nobody knew to be slow take every connection.
 """
 
 from collections.abc import Hashable
@@ -12,13 +11,12 @@ from typing import Any, Literal
 import pipeflow as pf
 
 from .._message import Message
-from .._spool.rows import destination_of
 
 PROCESSES = 8
 MAX_PROCESSES = 64  # Each is a connection to a server that is not ours.
 MAX_AUTO_PROCESSES = 100
 SLOW = 1.5  # Seconds for one delivery.
-LATE = 0.5  # After this long, a pool that may grow no longer counts a delivery against its size.
+SPARES = 8  # Connections beyond a number of `processes`, for mail that a stall would hold up.
 _REMEMBERED = 50_000
 _UNLIMITED = 1 << 30
 _SLOW_KEY = "slow destinations"
@@ -27,7 +25,7 @@ Processes = int | Literal["auto"] | None
 
 
 class Shares:
-    """With a number of `processes`, there are never more. With None, slow mail is not counted."""
+    """With None for `processes`, slow mail is not counted against the usual number."""
 
     def __init__(self, processes: Processes) -> None:
         self.slow: set[str] = set()
@@ -36,24 +34,24 @@ class Shares:
         size = MAX_AUTO_PROCESSES if processes == "auto" else processes or PROCESSES
         self.for_prompt = size if processes is None else _UNLIMITED
         self.connections = MAX_PROCESSES if processes is None else size
+        self.spares = SPARES if isinstance(processes, int) and processes > 1 else 0
         self.for_slow = size if processes is None else max(size - 1, 1)
         self._for_unknown = max(size // 2, 2)  # So that one stuck message holds up no other.
         self.put_off: set[str] = set()  # Ids of messages that are slow, whatever their domains are.
+        self.going_slowly: set[int] = set()  # The `id()` of each message that has the slow key.
         self.slow_window = 4 * size  # How much slow mail may be out of the spool.
 
     def pool(self, process: pf.Flow[Message, Any], *, keyed: bool) -> pf.Flow[Message, Any]:
         options: dict[str, Any] = {"key": self.key, "per_key": self.for_slow} if keyed else {}
         if self._processes == "auto":
             options |= {"max_processes": MAX_AUTO_PROCESSES, "patience": SLOW if keyed else None}
-        elif self._processes is None and keyed:
-            options["max_processes"] = MAX_PROCESSES
+        elif keyed:  # The route's queue decides when it grows.
+            options["max_processes"] = self.connections + self.spares
         size = self._processes or PROCESSES
         return pf.pool(process, size, ordered=False, on_error="isolate", **options)
 
     def key(self, message: Message) -> Hashable:
-        if self.slow and destination_of(message.recipients) in self.slow:
-            return _SLOW_KEY
-        return _SLOW_KEY if message.id in self.put_off else message.id
+        return _SLOW_KEY if id(message) in self.going_slowly else message.id
 
     def limit(self, destination: str) -> int:
         """How many of a destination's messages may be in the pool."""
