@@ -29,7 +29,7 @@ class Letter(NamedTuple):
 
 
 def is_prepared(directory: str) -> bool:
-    """Whether a receiver has made `directory` its own, and so will come for what is left there."""
+    """Whether a receiver or its operator has made `directory` one for mail to be left in."""
     try:
         return os.stat(directory).st_mode == stat.S_IFDIR | MODE
     except OSError:

@@ -16,13 +16,14 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import BinaryIO
 
-from ._dropping import Letter, drop, is_prepared
+from ._dropping import MODE, Letter, drop, is_prepared
 
 VARIABLE = "PIPEFLOW_SENDMAIL_TO"
 DEFAULT_SERVER = "127.0.0.1:2525"
 PICKUP_VARIABLE = "PIPEFLOW_SENDMAIL_PICKUP"
 DEFAULT_PICKUP = "/var/spool/pipeflow-pickup"
 TIMEOUT = 300.0
+GREETING = 10.0  # How long to wait for a receiver that is silent, if the mail can wait on disk.
 RESTART = 3.0  # How long to wait for a receiver that is not listening, as it may be restarting.
 MAX_SIZE = 1 << 30  # The receiver has a lower limit of its own.
 
@@ -95,7 +96,7 @@ def _run(arguments: Sequence[str], name: str) -> int:
     elif options.get("-q", "")[:1].isdigit():
         pass  # An interval for running the queue, which the relay does by itself.
     elif "-q" in options or mode == "p":
-        with closing(_connect(_receiver(), RESTART)) as client:
+        with closing(_connect(_receiver(), can_wait=False)) as client:
             _ask_about_queue(client, "LIST" if mode == "p" else "RETRY")
     elif mode == "s":
         _pass_through()
@@ -123,18 +124,15 @@ def _submit(options: dict[str, str], to: list[str], dot_ends: bool, *, check_onl
             raise Failure(os.EX_DATAERR, "the header has no recipient in To, Cc or Bcc")
     name = options.get("-F", "" if "-f" in options else full_name)
     date, id = email.utils.formatdate(localtime=True), os.urandom(12).hex()
-    letter, pickup = (
-        Letter(sender, user, name, date, id, to, text),
-        None if check_only else _pickup(),
-    )
-    failures = hand_over(letter, _receiver(), 0 if pickup else RESTART, check_only=check_only)
-    if pickup and letter.to and failures[-1].args[0] == os.EX_TEMPFAIL:
+    letter, pickup = Letter(sender, user, name, date, id, to, text), _pickup()
+    can_wait = not check_only and is_prepared(pickup)
+    failures = hand_over(letter, _receiver(), can_wait=can_wait, check_only=check_only)
+    if letter.to and not check_only and failures[-1].args[0] == os.EX_TEMPFAIL:
         try:
-            drop(letter, pickup)
+            _keep(letter, pickup)
             failures.pop()
-        except OSError as error:
-            why = f"cannot keep the mail in {pickup}: {error.strerror}"
-            failures.append(Failure(os.EX_TEMPFAIL, why))
+        except Failure as unkept:
+            failures.append(unkept)
     for failure in failures[:-1]:
         print(f"sendmail: {failure.args[1]}", file=sys.stderr)
     if failures:
@@ -142,13 +140,33 @@ def _submit(options: dict[str, str], to: list[str], dot_ends: bool, *, check_onl
     return os.EX_OK
 
 
+def _keep(letter: Letter, pickup: str) -> None:
+    """Leave the mail for the receiver to pick up, or say why that cannot be done."""
+    if not pickup:
+        why = f"{PICKUP_VARIABLE} must name the --pickup directory of {_receiver()}"
+    elif not os.path.isdir(pickup):
+        why = f"there is no directory {pickup}; give it to `pipeflow serve smtp` as --pickup"
+    elif not is_prepared(pickup):
+        why = f"{pickup} lacks the mode {MODE:o} of a --pickup directory"
+    else:
+        try:
+            drop(letter, pickup)
+            return
+        except OSError as error:
+            why = f"cannot write in {pickup}: {error.strerror}"
+    raise Failure(os.EX_TEMPFAIL, f"the mail is not kept for later, so send it again: {why}")
+
+
 def hand_over(
-    letter: Letter, where: str, patience: float, *, check_only: bool = False
+    letter: Letter, where: str, *, can_wait: bool, check_only: bool = False
 ) -> list[Failure]:
-    """Returns what went wrong. `letter.to` is left with those who have had no verdict."""
+    """Returns what went wrong. `letter.to` is left with those who have had no verdict.
+
+    Mail that `can_wait` on disk spends little time on a receiver that is absent or silent.
+    """
     failures: list[Failure] = []
     try:
-        with closing(_connect(where, patience)) as client:
+        with closing(_connect(where, can_wait=can_wait)) as client:
             greeting = client.helo_resp or client.ehlo_resp or b"localhost"
             host = greeting.split()[0].decode(errors="replace")
             letter.to[:] = dict.fromkeys(_at(host, address) for address in letter.to)
@@ -298,11 +316,10 @@ def _receiver() -> str:
     return os.environ.get(VARIABLE) or DEFAULT_SERVER
 
 
-def _pickup() -> str | None:
+def _pickup() -> str:
     """The usual directory is only for the usual receiver: mail must never go to another's."""
     usual = DEFAULT_PICKUP if _receiver() == DEFAULT_SERVER else ""
-    directory = os.environ.get(PICKUP_VARIABLE) or usual
-    return directory if is_prepared(directory) else None
+    return os.environ.get(PICKUP_VARIABLE) or usual
 
 
 def _dial(where: str, patience: float) -> socket.socket:
@@ -328,11 +345,13 @@ def _dial(where: str, patience: float) -> socket.socket:
             time.sleep(0.1)
 
 
-def _connect(where: str, patience: float) -> smtplib.SMTP:
+def _connect(where: str, *, can_wait: bool) -> smtplib.SMTP:
     client = smtplib.SMTP(local_hostname="localhost")  # Its own default would ask DNS.
-    client.sock = _dial(where, patience)
+    sock = client.sock = _dial(where, 0 if can_wait else RESTART)
     try:
+        sock.settimeout(GREETING if can_wait else TIMEOUT)
         code, reply = client.getreply()
+        sock.settimeout(TIMEOUT)
         if code != 220:
             raise _refused(code, reply, os.EX_UNAVAILABLE)
         client.ehlo_or_helo_if_needed()

@@ -2,7 +2,10 @@
 
 import io
 import os
+import re
+import socket
 import stat
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -66,14 +69,41 @@ def test_only_a_failure_that_may_pass_leaves_mail_there(box, run, command, reply
         assert (run("b@y.test", to=hop.to), len(list(box.iterdir()))) == (status, kept)
 
 
-def test_no_mail_is_left_where_no_receiver_will_come_for_it(box, run, monkeypatch):
+def test_no_mail_is_left_where_no_receiver_will_come_for_it_and_the_reason_is_given(
+    box, run, monkeypatch, capsys
+):
+    def complaint():
+        assert (run("b@y.test"), list(box.iterdir())) == (75, [])
+        cause, fate = capsys.readouterr().err.splitlines()
+        assert "cannot reach the mail server" in cause and "is not kept" in fate
+        return fate
+
     assert run("-bv", "b@y.test") == 75
+    assert "not kept" not in capsys.readouterr().err
     box.chmod(0o777)
-    assert run("b@y.test") == 75
+    assert f"{box} lacks the mode 3777" in complaint()
     box.chmod(_dropping.MODE)
+    monkeypatch.setenv(sendmail.PICKUP_VARIABLE, str(box / "none"))
+    assert "there is no directory" in complaint()
     monkeypatch.delenv(sendmail.PICKUP_VARIABLE)
     monkeypatch.setattr(sendmail, "DEFAULT_PICKUP", str(box))
-    assert (run("b@y.test"), list(box.iterdir())) == (75, [])
+    assert f"{sendmail.PICKUP_VARIABLE} must name" in complaint()
+
+
+def test_the_manuals_directory_takes_mail_before_the_receiver_has_ever_run(box, run):
+    manual = (Path(__file__).parents[2] / "docs" / "postfix.md").read_text()
+    (mode,) = re.findall(rf"install -d -m (\d+) .* {sendmail.DEFAULT_PICKUP}\n", manual)
+    assert f"--pickup {sendmail.DEFAULT_PICKUP} " in manual
+    assert f"--listen {sendmail.DEFAULT_SERVER} " in manual
+    box.chmod(int(mode, 8))
+    assert (run("root"), len(list(box.iterdir()))) == (0, 1)
+
+
+def test_mail_for_a_receiver_that_never_greets_waits_on_disk(box, run, monkeypatch):
+    monkeypatch.setattr(sendmail, "GREETING", 0.01)
+    with socket.create_server(("127.0.0.1", 0)) as frozen:
+        assert run("root", to=f"127.0.0.1:{frozen.getsockname()[1]}") == 0
+    assert len(list(box.iterdir())) == 1
 
 
 async def test_each_recipient_gets_it_once_and_what_is_refused_is_kept(box, run):

@@ -116,7 +116,7 @@ def _take(path: Path, where: str, max_size: int) -> Path | None:
 def _submit(letter: Letter, path: Path, where: str) -> Path | None:
     """Raises ValueError if some recipient will never get it."""
     count, left = len(letter.to), None
-    failures = hand_over(letter, where, 0)
+    failures = hand_over(letter, where, can_wait=True)
     if failures and failures[-1].args[0] == os.EX_TEMPFAIL:
         log.warning("mail from sendmail deferred", file=str(path), reason=failures.pop().args[1])
         if len(letter.to) == count:
