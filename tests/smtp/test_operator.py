@@ -1,5 +1,6 @@
 """The queue on a bad day."""
 
+import fcntl
 import json
 import threading
 
@@ -152,3 +153,12 @@ async def test_mail_that_is_retried_goes_without_the_bounce_that_said_it_failed(
     with next_hop() as hop:
         await drain(tmp_path, hop.to)
     assert (hop.bodies, entries(tmp_path)) == ([message.body for message in messages], [])
+
+
+def test_mail_is_not_listed_as_being_sent_by_a_relay_that_has_died(tmp_path):
+    fill(tmp_path, mail())
+    with smtp.Spool(tmp_path) as spool, relay(spool) as claims:
+        exchange(claims, [], 1)
+        assert [entry.state for entry in entries(tmp_path)] == ["sending"]
+        fcntl.flock(claims._file, fcntl.LOCK_UN)  # As a kill does.
+        assert [entry.state for entry in entries(tmp_path)] == ["queued"]

@@ -22,6 +22,7 @@ from .._errors import DamagedMessage, Unreachable
 from .._message import new_id
 from .._patterns import domain_of
 from .._spool.format import NOT_QUEUED, READY
+from .._spool.holders import free, is_dead
 from .._spool.notes import RELAY, Notes
 from .._spool.rows import (
     BLOCK_BITS,
@@ -92,7 +93,7 @@ class SpoolClaims:
         """Put back whatever is still claimed."""
         try:
             with self._database.writing() as db:
-                self._free(db, self._name)
+                free(db, self._relays / self._name)
         finally:
             os.close(self._file)
 
@@ -161,28 +162,14 @@ class SpoolClaims:
         self._next_sweep = time.monotonic() + _SWEEP_EVERY
         query = f"SELECT DISTINCT state FROM messages WHERE {NOT_QUEUED} AND state > '{RELAY}'"
         names = {name for (name,) in db.execute(query).fetchall()}
-        for name in filter(self._is_dead, names.union(os.listdir(self._relays))):
-            self._free(db, name)
+        for name in names.union(os.listdir(self._relays)) - {self._name}:
+            if name.startswith(RELAY) and is_dead(self._relays / name):
+                free(db, self._relays / name)
         db.execute(
             f"DELETE FROM messages WHERE key IN (SELECT key FROM messages WHERE {NOT_QUEUED} "
             f"AND state = 'failed' AND due <= ? LIMIT {_MOVED_AT_ONCE})",
             (time.time(),),
         )
-
-    def _free(self, db: sqlite3.Connection, name: str) -> None:
-        db.execute(
-            f"UPDATE messages SET state = 'queued' WHERE {NOT_QUEUED} AND state = ?", (name,)
-        )
-        (self._relays / name).unlink(missing_ok=True)
-
-    def _is_dead(self, name: str) -> bool:
-        if not name.startswith(RELAY) or name == self._name:
-            return False
-        try:
-            with open(self._relays / name, "rb") as file:
-                return try_lock(file.fileno())
-        except FileNotFoundError:
-            return True
 
     def _queue_what_is_due(self, db: sqlite3.Connection, now: float) -> None:
         moved = db.execute(

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from .._body import BLOCK, LargeBody
-from .._errors import DamagedMessage
+from .._errors import DamagedMessage, SpoolError
 from .._message import Message, pack_envelope
 from .._patterns import Domains, domain_of
 from .database import Database
 from .entries import ENTRY_COLUMNS, Entry, Filter, entry_of
 from .format import NOT_QUEUED
+from .holders import free, known_dead
 from .notes import ask_for_retry, recall
 from .rows import (
     BLOCK_BITS,
@@ -174,6 +175,9 @@ class Spool:
         self, ids: Iterable[str] | None, only: Filter | None, left_out: Container[str] = ()
     ) -> Iterator[dict[int, Entry]]:
         """Entries by their keys, some at a time. Mail that arrives meanwhile is left out."""
+        for file in known_dead(self.path):  # Or what it held would pass for being sent.
+            with suppress(SpoolError), self.database.writing() as db:
+                free(db, file)
         where, values = only.narrowing() if only else ("1", [])
         wanted = None if ids is None else set(ids)
         if wanted is not None and len(wanted) <= _AT_ONCE:
