@@ -1,6 +1,7 @@
 """`pipeflow run`."""
 
 import functools
+import gc
 import os
 import signal
 import sys
@@ -54,6 +55,7 @@ def _operated(body: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(body)
     def command(**rest: Any) -> None:
+        gc.freeze()  # Searching the modules so far for garbage would be a sixth of a short run.
         options = SimpleNamespace(**{n: rest.pop(n) for n in option_names(OPERATING_OPTIONS)})
         operation = Operation(
             options.backend, options.grace, options.log_format, options.workers or 1, None

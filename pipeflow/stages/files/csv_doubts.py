@@ -20,8 +20,9 @@ def are_names(row: list[str]) -> bool:
 
 def may_be_title(first: list[str], second: list[str]) -> bool:
     """Whether one row has a word and then a gap, number or date, and the next only words."""
-    is_like = len(first) == len(second) and are_names(second) and not _HAS_DIGIT("".join(second))
-    return is_like and any(map(_IS_NO_NAME, first)) and not _IS_NO_NAME(first[0])
+    if len(first) != len(second) or _HAS_DIGIT("".join(second)) or not are_names(second):
+        return False
+    return any(map(_IS_NO_NAME, first)) and not _IS_NO_NAME(first[0])
 
 
 def needs_sample(first: list[str], second: list[str]) -> bool:

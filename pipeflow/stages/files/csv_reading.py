@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from itertools import repeat
 from typing import Any, Final
 
@@ -39,6 +40,7 @@ class CsvParser:
         self._wants_header, self._doubts_header = header is not False, header is None
         self._given_separator, self._is_raw = separator, raw
         self._pending: list[str] = []  # for the reader, which raises IndexError if it wants another
+        self._reader = cache(partial(layout.row_reader, map(list.pop, repeat(self._pending))))
         self._begin_file(None)
 
     def _begin_file(self, file: str | None) -> None:
@@ -239,8 +241,7 @@ class CsvParser:
                 self._judge_sample()
         is_awkward = header.pads_before or header.pads_after or self._sample
         if self._separator and not (self._simple or is_awkward):
-            reader = layout.row_reader(map(list.pop, repeat(self._pending)), self._separator)
-            self._simple = reader, len(fields), header.as_row, header.suspects
+            self._simple = self._reader(self._separator), len(fields), header.as_row, header.suspects
         return (header.as_row(fields),)
 
     def _is_header(self, text: str, fields: list[str]) -> bool:

@@ -26,7 +26,6 @@ from ...extend import (
     named,
     require_plain,
 )
-from ...extend.calls import Failed
 from ...extend.flows import label, pipe
 from ...extend.operands import check_character, read_words, suggestion
 from ..neighbours import (
@@ -36,7 +35,6 @@ from ..neighbours import (
     maker_of_input,
     next_takes,
 )
-from ..python.functions import map as map_stage
 from ..streams.routing import connector
 from ..streams.subroutines import check
 from ..text.two_outputs import Outputs, as_stage, replaced_by
@@ -91,6 +89,8 @@ def _parsing(
         if errors is None:
             bad = bad | as_stage(name, lambda: Map(lambda row: row.error.numbered())) | connector(1)
         else:
+            from ..python.functions import map as map_stage  # slow to load, and seldom needed
+
             check(connector() | errors)
             diverting = named(map_stage(_raise_if_bad, errors=errors), name)
             if counting is None:
@@ -140,6 +140,8 @@ def to_json(*, default: Callable[[Any], Any] | None = None) -> Map[Any, str]:
     require_plain(default, "default")
 
     def convert(value: object) -> object:
+        from ...extend.calls import Failed  # slow to load, and seldom needed
+
         if isinstance(value, Failed):
             return value.as_json(default)
         return json.JSONEncoder().default(value) if default is None else default(value)

@@ -63,7 +63,7 @@ class LineDecoder:
         self._marks_crlf = marks_crlf
         self._lines = Lines("\r\n")
         self._count = 0
-        self._fault: ValueError | None = None
+        self.fault: ValueError | None = None
         self._is_new = self._may_have_mark = True
         self._opening: list[str] | None = []  # the text so far, until its line ends are known
         self._opening_size = 0
@@ -84,7 +84,7 @@ class LineDecoder:
             self._decoder.setstate(state)
             good = data[: max(0, len(data) - len(error.object) + error.start)]
             lines = self._cut(self._decoder.decode(good), True)
-            self._fault = self._undecodable(error, self._count + len(lines) + 1)
+            self.fault = self._undecodable(error, self._count + len(lines) + 1)
         except FramingError as error:
             raise ValueError(f"{self._source}: {error}") from None
         self._count += len(lines)
@@ -101,8 +101,8 @@ class LineDecoder:
         return [Withheld()] if self._marks_crlf else []
 
     def check(self) -> None:
-        if self._fault is not None:
-            raise self._fault
+        if self.fault is not None:
+            raise self.fault
 
     def _undecodable(self, error: UnicodeDecodeError, line: int) -> ValueError:
         return ValueError(

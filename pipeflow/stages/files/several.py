@@ -83,9 +83,9 @@ class FileReader:
             async for lines in blocks:
                 yield self._marked(name, lines)
 
-    def _whole(self, name: str, decoder: LineDecoder, data: bytes) -> Iterator[str]:
-        yield from self._marked(name, decoder.feed(data, is_last=True))
-        decoder.check()
+    def _whole(self, name: str, decoder: LineDecoder, data: bytes) -> Iterable[str]:
+        lines = self._marked(name, decoder.feed(data, is_last=True))
+        return lines if decoder.fault is None else _followed_by(lines, decoder.fault)
 
     def _timed(self, name: str) -> bytes | None:
         began = perf_counter()
@@ -99,3 +99,8 @@ class FileReader:
             first.file, first.line = name, lines[0]
             lines[0], self._is_at_top = first, False
         return lines
+
+
+def _followed_by(lines: list[str], fault: Exception) -> Iterator[str]:
+    yield from lines
+    raise fault
