@@ -177,28 +177,29 @@ def test_the_command_resumes_a_file_that_has_a_header(state):
         ("| fromcsv | field name", "fig\n", "lime\npear\n"),
     ],
 )
-def test_the_command_resumes_a_folder_by_the_line(state, rest, first, second):
-    spec = f"glob *.csv | getfiles {rest} | console"
+def test_a_folder_is_resumed_by_the_line(state, rest, first, second):
+    run = pf.checkpointed(f"glob *.csv | getfiles {rest}", state).collect_sync
     state.with_name("a.csv").write_text("name\nfig\n")
-    assert command(spec).stdout == first
+    assert run() == first.split()
     state.with_name("a.csv").write_text("name\nfig\nlime\n")
     state.with_name("b.csv").write_text("name\npear\n")
-    assert command(spec).stdout == second
+    assert run() == second.split()
     state.with_name("0.csv").write_text("name\nplum\n")
     state.with_name("a.csv").unlink()
-    assert command(spec).stdout == first.replace("fig", "plum")
+    assert run() == first.replace("fig", "plum").split()
     state.with_name("b.csv").write_text("name\nsloe\n")
-    assert '"b.csv" is not the one that the checkpoint' in command(spec).stderr
+    with pytest.raises(pf.SpecError, match=r'"b\.csv" is not the one that the checkpoint'):
+        run()
 
 
 @pytest.mark.parametrize("reader", ["< a.jsonl", "glob *.jsonl | getfiles"])
-def test_a_bad_line_keeps_its_number_when_a_run_resumes(state, reader):
-    spec = f"(end ?) {reader} | j: fromjson | hole ? j: | console"
+def test_a_bad_line_keeps_its_number_when_a_run_resumes(state, reader, capsys):
+    flow = pf.checkpointed(f"(end ?) {reader} | j: fromjson | hole ? j: | console", state)
     state.with_name("0.jsonl").write_text("1\n2\n3\n4\n")
-    state.with_name("a.jsonl").write_text("1\n2\n")
-    assert command(spec).stdout == ""
-    state.with_name("a.jsonl").write_text("1\n2\noops\n")
-    assert command(spec).stdout == ("3: oops\n" if "<" in reader else "a.jsonl:3: oops\n")
+    for text in "1\n2\n", "1\n2\noops\n":
+        state.with_name("a.jsonl").write_text(text)
+        flow.run_sync()
+    assert capsys.readouterr().out == ("3: oops\n" if "<" in reader else "a.jsonl:3: oops\n")
 
 
 def test_a_flow_given_to_source_is_told_how_to_be_one(state):

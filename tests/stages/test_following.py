@@ -11,6 +11,7 @@ from pathlib import Path
 
 import anyio
 import pytest
+from support.effort import stride
 
 import pipeflow as pf
 from pipeflow.stages.files import following, log_files
@@ -30,6 +31,17 @@ METHODS = [
     "create\nextension .log\ncompress",
 ]
 EACH_METHOD = pytest.mark.parametrize("method", METHODS, ids=lambda m: "+".join(m.split("\n")[:3]))
+
+
+def with_writers(turn):
+    """Each method, with writers that append and that do not; in a short run, by turns."""
+    cases = [
+        (method, appends)
+        for number, method in enumerate(METHODS)
+        for appends in (True, False)
+        if stride() == 1 or "copytruncate" in method or (number + turn) % 2 == appends
+    ]
+    return pytest.mark.parametrize(("method", "appends"), cases)
 
 
 @pytest.fixture(autouse=True)
@@ -97,8 +109,7 @@ async def rotated_while_behind(app, method, **options):
         assert found + await read(records, 1) == app.lines
 
 
-@EACH_METHOD
-@pytest.mark.parametrize("appends", [True, False], ids=["appending", "overwriting"])
+@with_writers(0)
 @pytest.mark.backends("asyncio")
 async def test_a_reader_that_keeps_up_gets_each_line_once(app, method, appends):
     app.appends = appends
@@ -112,8 +123,7 @@ async def test_a_reader_that_keeps_up_gets_each_line_once(app, method, appends):
     assert found == app.lines
 
 
-@EACH_METHOD
-@pytest.mark.parametrize("appends", [True, False], ids=["appending", "overwriting"])
+@with_writers(1)
 @pytest.mark.backends("trio")
 async def test_a_reader_that_is_behind_gets_each_line_once(app, method, appends):
     app.appends = appends
@@ -216,8 +226,7 @@ async def resumed(spec, count, plain=False):
     return found
 
 
-@EACH_METHOD
-@pytest.mark.parametrize("appends", [True, False], ids=["appending", "overwriting"])
+@with_writers(0)
 @pytest.mark.backends("asyncio")
 async def test_a_checkpoint_resumes_across_rotations(app, method, appends):
     app.appends = appends
