@@ -241,7 +241,8 @@ class CsvParser:
                 self._judge_sample()
         is_awkward = header.pads_before or header.pads_after or self._sample
         if self._separator and not (self._simple or is_awkward):
-            self._simple = self._reader(self._separator), len(fields), header.as_row, header.suspects
+            reader = self._reader(self._separator)
+            self._simple = reader, len(fields), header.as_row, header.suspects
         return (header.as_row(fields),)
 
     def _is_header(self, text: str, fields: list[str]) -> bool:
@@ -257,9 +258,7 @@ class CsvParser:
             '"getfiles | fromcsv" with no stage between them. If it is data, quote its last field'
         )
         if [*map(layout.bare, fields)] != [*map(layout.bare, self._header.names)]:
-            raise ValueError(
-                f"{where(number, self._file)} {fault}"
-            )  # The rows below would be wrong.
+            raise ValueError(f"{where(number, self._file)} {fault}")  # No row below is right.
         return self._bad(text, number, fault)
 
     def _check_single_column(self, text: str, number: int) -> None:

@@ -251,10 +251,10 @@ def _glob_operands(scanner: Scanner) -> dict[str, Any]:
 def glob(pattern: FilePath, *, can_be_missing: bool = False) -> Source[str]:
     """Write the names of the files that match a pattern, in order.
 
-    `*`, `?`, `[abc]`, `[^abc]` and `{a,b}` match as in bash. So does `**`, for any depth of folders:
-    it never goes on through a link. Folders are left out, and so is a name that begins with a dot
-    unless the pattern has that dot. A folder that may not be read fails the stage. So does a
-    pattern that matches nothing, unless CANBEMISSING is given.
+    `*`, `?`, `[abc]`, `[^abc]` and `{a,b}` match as in bash. So does `**`, for any depth of
+    folders: it never goes on through a link. Folders are left out, and so is a name that begins
+    with a dot unless the pattern has that dot. A folder that may not be read fails the stage. So
+    does a pattern that matches nothing, unless CANBEMISSING is given.
 
     Syntax:
         GLOB [CANBEMISSING] pattern
