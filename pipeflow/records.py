@@ -1,14 +1,18 @@
 """The records that leave an opened flow."""
 
-from collections.abc import Awaitable, Generator
+from collections.abc import Awaitable, Callable, Generator
+from sys import maxsize
 from typing import Any, Generic, TypeVar
 
 from anyio.lowlevel import checkpoint
 
 from .core.engine import Engine
+from .core.io import IO
 from .core.link import EMPTY
+from .core.receipts import Receipt
 from .core.states import Count
 from .core.transfers import consume_and_step_writer, peek_if_ready
+from .core.window import Window
 from .errors import Unfinished
 from .graph.declaration import Call, Declaration
 from .graph.steps import Outlet
@@ -28,6 +32,7 @@ class Records(Generic[Out]):
     def __init__(self, run: Engine) -> None:
         self.run, self._engine = run.handle, run
         self._reported = False
+        self._before_end: Callable[[], Awaitable[None]] | None = None
         self._stage = next(stage for stage in run.root.stages if stage.node.call is OUTLET)
         self._stage.at_end = True
         self._dispatcher = run.dispatcher
@@ -58,9 +63,13 @@ class Records(Generic[Out]):
         if not stage.finished:
             try:
                 return await stage.io.__anext__()  # type: ignore[no-any-return]
-            except (StopAsyncIteration, Unfinished):
-                if not stage.finished:
-                    stage.end(None)
+            except StopAsyncIteration:
+                if self._before_end is not None:
+                    await self._before_end()
+            except Unfinished:
+                pass
+            if not stage.finished:
+                stage.end(None)
         try:
             await self.run.wait()
         except Exception:
@@ -86,6 +95,28 @@ class Records(Generic[Out]):
 
     def counts(self) -> list[Count]:
         return self.run.counts()
+
+
+async def write_records(io: IO[Any, Any], records: Records[Any]) -> None:
+    """Write them in another flow, for which their receipts then wait."""
+    window = Window(io, maxsize, _settle_hold)
+
+    async def drain() -> None:  # or the end of the opened flow would finish what is held
+        if window:
+            io.sever_output()
+            await window.drain()
+
+    records._before_end = drain
+    try:
+        async for record in records:
+            hold = records._stage.io.hold()
+            await io.output(record, receipt=await window.receipt(hold) if hold else None)
+    finally:
+        records._before_end = None
+
+
+def _settle_hold(receipt: Receipt) -> None:
+    receipt.tag.release() if receipt.error is None else receipt.tag.fail(receipt.error)
 
 
 class _Done:

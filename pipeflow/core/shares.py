@@ -1,9 +1,12 @@
 """The shares in receipts that one stage answers for, and what becomes of them when it ends."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Final
 
+from ..log import Logger
 from .receipts import Claim, Receipt, join
+
+log = Logger("pipeflow")
 
 
 class Hold:
@@ -37,6 +40,12 @@ class Hold:
         if self.claim is not None:
             self.claim.fail(error)
             self.release()
+        elif self._shares is not None and self in self._shares.left_to_end:
+            log.error(
+                "a hold was failed after its stage had ended, and so had finished it",
+                error=repr(error),
+                cure="have the stage wait for the work that it gives its holds to",
+            )
 
     def lend(self) -> "Hold":
         """For an output that is to carry these receipts, and leave them held."""
@@ -67,6 +76,7 @@ class Shares:
         "has_unwritten",
         "holds",
         "inherited",
+        "left_to_end",
         "others",
         "queued",
         "was_refused",
@@ -77,6 +87,7 @@ class Shares:
         # Of the records in hand from other inputs, by stream; and under -1, -2... once consumed.
         self.others: dict[int, Claim] = {}
         self.holds: dict[Hold, None] = {}
+        self.left_to_end: Collection[Hold] = ()  # the holds that its end has finished
         self.all_held: Claim | None = None  # one share in all of `holds`, for outputs to carry
         self.inherited: Claim | None = None  # what the caller of a subroutine had in hand
         # Each lists the claims of records that the stage has taken, and keeps in a queue.
@@ -128,7 +139,9 @@ class Shares:
     def close(self, unfinished: BaseException) -> None:
         """The stage has ended. What it never took out of a queue is lost, however it ended."""
         self.put_down(None)
-        self.release()
+        if self.holds:
+            self.left_to_end = {h for h in self.holds if h.claim and h.claim.error is None}
+            self.release()
         queued, self.queued = self.kept(), {}
         for claim in queued:
             claim.abandon(unfinished)

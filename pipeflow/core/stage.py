@@ -563,7 +563,7 @@ class Stage(Waiter):
             self.pipeline.fail(failure)
             self.streams.count_peeked()
         if self.claim is not None or self.shares is not None:
-            close_shares(self)
+            close_shares(self, is_by_end_of_file=error is not None)
         if self.life.finishing and self.was_cut:
             self.streams.cut = True
         self.life = Life.ENDED

@@ -6,7 +6,7 @@ from ..flow_types import AnyBatches, Batches, Selection
 from ..graph.declaration import INPUT, OUTPUT, Call
 from ..graph.graph import Block, Connector, Element, Pipeline, Port, Use
 from ..graph.steps import inline_form
-from ..records import Records
+from ..records import Records, write_records
 
 __all__ = [
     "INPUT",
@@ -29,4 +29,5 @@ __all__ = [
     "inline_form",
     "label",
     "pipe",
+    "write_records",
 ]

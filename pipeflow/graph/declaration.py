@@ -170,5 +170,7 @@ PASS = Call(
     Declaration(lambda: Map(inline("{record}")), ("connector",), stateless=True, hidden=True)
 )
 DISCARD = Call(
-    Declaration(lambda: Sink(_ignore, instant=True), ("end",), stateless=True, hidden=True)
+    Declaration(
+        lambda: Sink(_ignore, instant=True), ("end",), effects=True, stateless=True, hidden=True
+    )
 )

@@ -5,10 +5,12 @@ import itertools
 import queue
 import sys
 import traceback
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import anyio
 import pytest
+from structlog.testing import capture_logs
 from support.embedding import outcome
 from support.engine import gather, once, until, with_receipts
 
@@ -333,3 +335,64 @@ async def test_a_timed_batch_goes_out_when_the_rest_of_the_window_waits_behind_i
     way = pf.branch(lambda number: number == 0, pf.map_batch(list, 99, within=600))
     with anyio.fail_after(20):
         assert await (source | way).collect() == list(range(9))
+
+
+@pytest.mark.parametrize("catches", [False, True])
+async def test_an_end_of_file_that_escapes_abandons_what_is_held_unwritten(catches, plain):
+    async def pairs(io):
+        with suppress(*[pf.EndOfFile] if catches else []):
+            while True:
+                first = await io.read()
+                io.hold()
+                await io.output(first + await io.read())
+                io.release()
+
+    fates = {}
+    assert await (with_receipts("abc", fates) | once(pairs)).collect(plain=plain) == ["ab"]
+    assert [isinstance(fates[each], pf.Unfinished) for each in "abc"] == [False, False, not catches]
+
+
+async def test_a_hold_that_is_failed_too_late_is_reported(plain):
+    holds = []
+
+    async def hands_out(io):
+        holds.extend([io.hold() async for _ in io])
+        holds[0].release()
+
+    await (with_receipts("ab", {}) | once(hands_out)).run(plain=plain)
+    with capture_logs() as logs:
+        holds[0].fail(OSError("first"))
+        holds[1].fail(OSError("second"))
+    assert [event["error"] for event in logs] == ["OSError('second')"]
+
+
+@pytest.mark.parametrize(
+    "delaying",
+    [lambda store: pf.pool(store, 4), lambda store: pf.map_batch(list, 100) | store],
+    ids=["pool", "batch"],
+)
+@pytest.mark.parametrize("failing", [None, 0, 3, 5])
+async def test_the_receipts_of_an_opened_flow_wait_for_the_flow_it_feeds(delaying, failing, plain):
+    stored, acknowledged, refused = [], [], []
+
+    async def store(number):
+        await anyio.sleep(0.001)
+        if number == failing:
+            raise OSError
+        stored.append(number)
+
+    first = pf.source(range(6), ack=acknowledged.append, nack=lambda n, _: refused.append(n))
+    with nullcontext() if failing is None else pytest.raises(pf.StageError):
+        async with first.open(plain=plain) as numbers:
+            await (pf.source(numbers) | delaying(pf.map(store))).run(plain=plain)
+    assert set(acknowledged) <= set(stored)
+    assert sorted(acknowledged) == list(range(6)) if failing is None else failing in refused
+
+
+async def test_the_failure_of_an_opened_flow_is_no_end_of_file_to_the_flow_it_feeds(plain):
+    sums = []
+    first = pf.source([1, 0], ack=id) | pf.map(lambda number: 1 / number)
+    with pytest.raises(pf.StageError):
+        async with first.open(plain=plain) as numbers:
+            await (pf.source(numbers) | pf.batch(9) | pf.map(sums.append)).run(plain=plain)
+    assert sums == []

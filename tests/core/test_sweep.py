@@ -5,7 +5,16 @@ import random
 import anyio
 import pytest
 from support import sweep
-from support.blocks import BLOCKS, BY_NAME, WRAPPERS, chain, in_callpipe, in_loop, in_subroutine
+from support.blocks import (
+    BLOCKS,
+    BY_NAME,
+    WRAPPERS,
+    chain,
+    in_callpipe,
+    in_loop,
+    in_pool,
+    in_subroutine,
+)
 
 # Those in which it has found faults, at every step.
 KNOWN = [
@@ -31,6 +40,15 @@ KNOWN = [
 )
 async def test_an_interruption_at_every_step(block, driver, interruption, plain):
     await sweep.sweep(block, driver, plain, [interruption])
+
+
+@pytest.mark.parametrize("plain", [False, True], ids=["fast", "plain"])
+@pytest.mark.parametrize("first", ["elastic", "map_batch", "pool"])
+async def test_streams_whose_readers_keep_their_processes_waiting(first, plain, monkeypatch):
+    for module in "service", "streams":
+        monkeypatch.setattr(f"pipeflow.compose.service.{module}.READ_AHEAD", 1)
+    block = in_pool(chain(first, "flat_map", "flat_map"))
+    await sweep.sweep(block, sweep.streamed, plain, ["caller leaves"])
 
 
 @pytest.mark.parametrize("first", BLOCKS, ids=lambda block: block.name)

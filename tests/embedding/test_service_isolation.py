@@ -73,3 +73,16 @@ async def test_refused_callers_share_no_exception():
             callers.start_soon(ask, service)
         await anyio.wait_all_tasks_blocked()
     assert len(set(errors)) == 3
+
+
+@pytest.mark.parametrize(
+    "wrap", [pf.tee, lambda flow: pf.pool(pf.tee(flow), 1), lambda flow: pf.tee(flow | "hole")]
+)
+async def test_a_stage_whose_results_are_discarded_is_started_afresh(wrap):
+    seen = []
+    flow = wrap(pf.branch(lambda number: number < 9, pf.map(lambda n: seen.append(1 / n))))
+    async with flow.service() as service:
+        with pytest.raises(pf.StageError):
+            await service.call(0)
+        assert [await service.call(1), await service.call(2)] == [1, 2]
+    assert seen == [1, 0.5]

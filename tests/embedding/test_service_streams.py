@@ -264,3 +264,30 @@ async def test_a_read_that_is_cancelled_loses_nothing():
             await anext(results)
         gate.set()
         assert [result async for result in results] == ["a"]
+
+
+async def items_of(count):
+    for number in range(count):
+        yield number
+
+
+@pytest.mark.parametrize("plain", [False, True], ids=["fast", "plain"])
+@pytest.mark.parametrize("options", [{}, {"ordered": False}, {"key": lambda count: count}], ids=str)
+@pytest.mark.parametrize("first", [pf.map_batch(list, 8, within=0.002), "elastic"], ids=str)
+async def test_a_process_that_waits_for_a_reader_is_dealt_no_other_call(first, options, plain):
+    flow = pf.pool(first | pf.flat_map(items_of), 2, **options)
+    async with flow.service(plain=plain) as service, service.stream(100_000) as unread:
+        await until(lambda: len(unread.unread) >= 16)
+        await anyio.wait_all_tasks_blocked()
+        for count in range(6):
+            assert await service.call_all(count) == list(range(count))
+        assert len(unread.unread) < 20
+        assert [await anext(unread) for _ in range(100)] == list(range(100))
+
+
+@pytest.mark.parametrize("plain", [False, True], ids=["fast", "plain"])
+async def test_a_call_is_not_kept_behind_an_unread_stream_of_its_batch(plain):
+    flow = pf.pool(pf.map_batch(list, 2) | pf.flat_map(items_of), 1)
+    async with flow.service(plain=plain) as service, service.stream(500) as unread:
+        assert await service.call_all(2) == [0, 1]
+        assert [number async for number in unread] == list(range(500))

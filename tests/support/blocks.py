@@ -257,6 +257,7 @@ BLOCKS = [
     Block("map_batch", lambda t: map_batch(t, 0), marked, shares_fate=True),
     Block("debounce", lambda t: pf.debounce(0, key=lambda record: object()), same),
     Block("tee", lambda t: pf.tee(slow_map(t)), same, lock_step=True),
+    Block("tee to a branch", lambda t: pf.tee(pf.branch(is_first, slow_map(t))), same),
     Block("branch", lambda t: pf.branch(is_first, slow_map(t)), either, lock_step=True),
     Block("branch to a pool", lambda t: pf.branch(is_first, pf.pool(slow_map(t), 2)), either),
     Block("branch to a batch", lambda t: pf.branch(is_first, map_batch(t, None)), either, **KEEPS),

@@ -15,10 +15,12 @@ from ...core.engine import Engine
 class Bypass:
     """While it `is_full`, a process that has many results for the call must wait with the next."""
 
-    __slots__ = ("_held", "is_full", "is_paced", "orders")
+    __slots__ = ("_held", "is_at_limit", "is_full", "is_paced", "key", "orders")
 
-    def __init__(self) -> None:
+    def __init__(self, key: int) -> None:
+        self.key = key
         self.is_full = False
+        self.is_at_limit = False  # so that even a process with other calls' records must wait
         self.is_paced = False  # by some pool, so that the stages after it need not wait
         self.orders: dict[object, Any] = {}  # by collector
         self._held: list[Any] = []
@@ -28,12 +30,15 @@ class Bypass:
         if outbox.written_for != outbox.process.inbox.consumed:
             return False
         self.is_paced = True
+        if self.is_full and not self.is_at_limit and outbox.process.has_others_than(self.key):
+            return False  # They would wait too, and so would all whose results must follow theirs.
         return self.is_full
 
     def hold(self, outbox: Any) -> None:
         """Leave the result on its link, until `release`."""
         self._held.append(outbox)
         outbox.collector.held += 1
+        outbox.process.set_aside()
 
     def release(self) -> None:
         """There may be room now, or a job is done."""
@@ -42,6 +47,8 @@ class Bypass:
             outbox.collector.held -= 1
             outbox.queued = False
             outbox.wake()
+            if outbox not in self._held:
+                outbox.process.bring_back()
 
 
 def bypasses_of(run: Engine) -> dict[int, Bypass]:
@@ -51,6 +58,6 @@ def bypasses_of(run: Engine) -> dict[int, Bypass]:
 
 def new_bypass(run: Engine, context: Context) -> Bypass:
     bypasses = bypasses_of(run)
-    bypasses[id(context)] = bypass = Bypass()
+    bypasses[id(context)] = bypass = Bypass(id(context))
     finalize(context, bypasses.pop, id(context)).atexit = False
     return bypass

@@ -8,6 +8,7 @@ within `deal` only leaves its loop to look again.
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import Context, copy_context
+from itertools import chain
 from sys import exception
 from typing import Any, Final
 
@@ -38,6 +39,7 @@ class Process(Waiter):
         "busy",
         "dealer",
         "inbox",
+        "is_aside",
         "is_watched",
         "job",
         "key",
@@ -46,6 +48,7 @@ class Process(Waiter):
         "seen",
         "stream",
         "turns",
+        "would_be_free",
     )
 
     pipeline: Group
@@ -54,6 +57,7 @@ class Process(Waiter):
         super().__init__(dealer.dispatcher)
         self.dealer, self.stream, self.inbox, self.outbox = dealer, stream, inbox, outbox
         self.parked, self.busy, self.is_watched = True, False, False
+        self.is_aside = self.would_be_free = False
         self.job: Job | None = None  # while it is busy, in an ordered pool
         self.key: Hashable = NO_KEY
         self.turns = 0  # how many records it has, if their turns last
@@ -69,6 +73,27 @@ class Process(Waiter):
         """Whether nothing but more input could make it go on."""
         has_result = self.outbox is not None and self.outbox.link.record is not EMPTY
         return not (self.busy or has_result) and all(map(waits_on, self.pipeline.all_stages()))
+
+    def has_others_than(self, context_id: int) -> bool:
+        """Whether it has records of other calls than the one with this context."""
+        if not self.dealer.settings.flow.delays:
+            return False
+        kept = (claim for stage in self.pipeline.all_stages() for claim in stage.claims())
+        return any(c and id(c.context) != context_id for c in chain([self.inbox.claim], kept))
+
+    def set_aside(self) -> None:
+        """Its result waits for a reader, so it counts as busy even if it could take a record."""
+        self.is_aside = True
+        if not self.busy and self in self.dealer.processes:
+            self.dealer.free.remove(self)
+            self.busy = self.would_be_free = True
+            self.key = None if self.dealer.lasting else NO_KEY  # so that it looks for a turn
+
+    def bring_back(self) -> None:
+        self.is_aside = False
+        if self.would_be_free:
+            self.would_be_free = False
+            self.wake()
 
     def give(self, record: Any, claim: Claim | None, job: Job | None) -> bool:
         """A record that has waited, with a share of its claim. True if it is consumed already."""
@@ -97,6 +122,9 @@ class Process(Waiter):
                         collector.advance(job.order)
             if self.inbox.severed:
                 return dealer.close()
+            if self.is_aside:
+                self.would_be_free = True
+                return None
             if self.key is NO_KEY or (waiting := dealer.turns.next_for(self)) is None:
                 self.busy, self.key = False, NO_KEY
                 dealer.free.append(self)

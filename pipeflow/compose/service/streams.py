@@ -44,9 +44,10 @@ class StreamCall(ServiceCall, Generic[Out]):
                 resume()
             elif len(self.unread) >= READ_AHEAD:
                 self.bypass.is_full = True
+                self.bypass.is_at_limit = len(self.unread) >= MAX_UNREAD - READ_AHEAD
 
     def make_room(self) -> None:
-        self.bypass.is_full = False
+        self.bypass.is_full = self.bypass.is_at_limit = False
         self.bypass.release()
         on_room, self.on_room = self.on_room, None
         if on_room is not None:

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Final, Literal, Unpack, overload
 from typing_extensions import TypeVar
 
 from ...extend import IO, Delay, ExpandInParts, Flow, Map, Select, Source, Traits, builtin, named
-from ...extend.flows import Selection
+from ...extend.flows import Records, Selection, write_records
 from ...extend.functions import ItemReader
 from .reuse import guarded_against_reuse, length_of
 
@@ -79,7 +79,7 @@ def source(
 
         return acknowledged_source(records, Callbacks(*callbacks), executor, checkpoint)
     if executor is None:
-        flow = _source(records)
+        flow = _opened(records) if isinstance(records, Records) else _source(records)
     else:
         from .threaded_source import threaded_source
 
@@ -95,6 +95,11 @@ def source(
 @builtin("source", inputs=0, length=length_of, in_specs=False)
 def _source(records: Iterable[Any] | AsyncIterable[Any]) -> Source[Any]:
     return Source(lambda io: records, asynchronous=isinstance(records, AsyncIterable))
+
+
+@builtin("source", inputs=0, stepped=False, in_specs=False)
+async def _opened(io: IO[Any, Any], records: Records[Any]) -> None:
+    await write_records(io, records)
 
 
 @builtin("map", stateless=True, discards_output=True, in_specs=False)
