@@ -272,7 +272,7 @@ async def items_of(count):
 
 
 @pytest.mark.parametrize("plain", [False, True], ids=["fast", "plain"])
-@pytest.mark.parametrize("options", [{}, {"ordered": False}, {"key": lambda count: count}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"ordered": False}, {"key": abs}], ids=str)
 @pytest.mark.parametrize("first", [pf.map_batch(list, 8, within=0.002), "elastic"], ids=str)
 async def test_a_process_that_waits_for_a_reader_is_dealt_no_other_call(first, options, plain):
     flow = pf.pool(first | pf.flat_map(items_of), 2, **options)
