@@ -230,3 +230,16 @@ def test_trimming_makes_room_in_a_full_redis(server):
     server.client.xgroup_create("jobs", "g", "$")
     server.client.config_set("maxmemory", "6mb")
     assert len(kept_after_appending(server, timeout=5)) < 200
+
+
+async def test_a_connection_that_redis_closed_while_idle_is_made_again_without_a_word(server, logs):
+    settled = []
+
+    async def records():
+        yield "a"
+        await until(lambda: settled)
+        assert server.client.client_kill_filter(_type="normal", skipme=True) >= 1
+        yield "b"
+
+    await (pf.source(records(), ack=settled.append) | append(server)).run()
+    assert (server.client.xlen("jobs"), logs) == (2, [])

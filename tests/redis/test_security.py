@@ -50,8 +50,7 @@ def test_a_user_needs_only_the_documented_rights(server, tmp_path, saved):
     (pf.source([b"a", b"\xff"]) | redisappend(url, "jobs", codec="bytes", maxlen=1)).run_sync()
     assert redisread(url, "jobs", "g", once=True).collect_sync() == ["a"]
     assert server.client.info("keyspace")["db3"]["keys"] == 2
-    # coredis offers its name to a newer server, and does not mind being refused.
-    assert {denied["object"] for denied in server.client.acl_log()} <= {"client|setinfo"}
+    assert server.client.acl_log() == []
 
 
 async def test_a_unix_socket_works(server):

@@ -55,16 +55,16 @@ def _json() -> Codec[Any]:
     import json
 
     encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
-    read_value = json.JSONDecoder().raw_decode
+    read_value = json.JSONDecoder().scan_once  # type: ignore[attr-defined]
 
     def decode(data: bytes) -> Any:
         # Half the time of `loads` for a small message goes on looking for blanks around it.
         text = data.decode()
         try:
-            record, end = read_value(text)
+            record, end = read_value(text, 0)
             if end == len(text):
                 return record
-        except ValueError:
+        except (ValueError, StopIteration):
             pass
         return json.loads(text.removeprefix("\ufeff"))
 

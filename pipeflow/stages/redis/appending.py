@@ -1,14 +1,14 @@
 """`redisappend`: a batch of records in one command, and trimming."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from time import monotonic
 from typing import Any, Final
 
 from ...extend import Logger, Login, Reconnection
-from .client import Client, client_of
+from .client import Client
 from .server import RedisUnavailable
 
 MAX_BATCH: Final = 2000
@@ -70,7 +70,7 @@ class Appender:
 
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[Callable[[list[bytes]], Awaitable[None]]]:
-        async with client_of(self._settings.server, self._settings.timeout) as client:
+        async with aclosing(Client(self._settings.server, self._settings.timeout)) as client:
             yield partial(self._write, client)
 
     async def _write(self, client: Client, values: list[bytes]) -> None:

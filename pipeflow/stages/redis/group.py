@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Final, NamedTuple
 
-from .client import Argument, Client
+from .client import Client
+from .protocol import Argument
 from .server import RedisError
 
 # A released entry was last delivered in 1970, so that any consumer may claim it at once.

@@ -1,12 +1,12 @@
 """A consumer in a Redis group. It has two connections, so that nothing waits behind a read."""
 
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from time import monotonic
 from typing import Any, Final
 
 from ...extend import DeadLetter, Logger, Login, Subscription, Unreadable, Words
-from .client import client_of
+from .client import Client
 from .group import Group, Names, is_missing
 from .server import RedisError
 
@@ -45,7 +45,7 @@ class StreamSubscription(Subscription):
 
     @asynccontextmanager
     async def _connected(self) -> AsyncIterator[Group]:
-        async with client_of(self._server, self._timeout) as client:
+        async with aclosing(Client(self._server, self._timeout)) as client:
             yield Group(client, self._names)
 
     @asynccontextmanager

@@ -19,7 +19,6 @@ class RedisUnavailable(RedisError, BrokerUnavailable):
 
 
 def server_at(url: str, context: ssl.SSLContext | None = None) -> Login:
-    """Not coredis's reading of a URL, which checks no certificate's name and ignores typos."""
     server = Login.parse(url, context, ports=_PORTS, options=["db"], error=RedisError)
     if not _DATABASE.fullmatch(database_of(server)) or not (server.host or server.path):
         raise ValueError("the URL's path must be a database number, or for unix:// the socket")
