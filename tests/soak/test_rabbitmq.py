@@ -50,8 +50,9 @@ def test_no_message_is_lost(broker, tmp_path, capsys, kind):
     assert len(crew.faults) == 3
 
 
+@pytest.mark.timeout(1800)
 def test_memory_is_flat_with_a_backlog(broker, capsys):
-    queue, count = broker.queue(**{"x-queue-mode": "lazy"}), 500_000
+    queue, count = broker.queue(**{"x-queue-mode": "lazy"}), 2_000_000
     fill(queue, count)
     early, late = memory_through(f"amqpread(*{broker.url, queue.name}, once=True)", count)
     with capsys.disabled():

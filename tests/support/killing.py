@@ -32,11 +32,15 @@ flow = (
 """
 
 
+def last_words(process, out):
+    log = out.with_name(f"log-{out.name}").read_text()
+    return f"a worker ended with status {process.returncode}:\n{log[-5000:]}"
+
+
 class Workers:
     def __init__(self, stack, folder, source):
         self.faults = Counter()
         self._stack, self._folder, self._source = stack, folder, source
-        self._log = stack.enter_context((folder / "log").open("w"))
         self._chance = random.Random(9)
         self._started = 0
         self._running = [self._start() for _ in range(2)]
@@ -47,8 +51,19 @@ class Workers:
         out = self._folder / f"out-{self._started}"
         text = WORKER.format(source=self._source, out=str(out), poison=POISON_EVERY)
         (self._folder / f"{name}.py").write_text(text)
-        command = [sys.executable, "-m", "pipeflow", "run", f"{name}:flow", "--backend", backend]
-        process = subprocess.Popen(command, stderr=self._log, cwd=self._folder)
+        command = [
+            sys.executable,
+            "-X",
+            "faulthandler",
+            "-m",
+            "pipeflow",
+            "run",
+            f"{name}:flow",
+            "--backend",
+            backend,
+        ]
+        with out.with_name(f"log-{out.name}").open("w") as log:
+            process = subprocess.Popen(command, stderr=log, cwd=self._folder)
         self._stack.enter_context(process)
         self._stack.callback(process.kill)
         return process, out
@@ -60,24 +75,21 @@ class Workers:
         while self.handled().total() == before and time.monotonic() < deadline:
             time.sleep(0.1)
         time.sleep(self._chance.uniform(0.2, 1.5))
-        statuses = [process.poll() for process, _ in self._running]
-        assert statuses == [None] * 2, f"{statuses}\n{self.log()}"
+        for process, out in self._running:
+            assert process.poll() is None, last_words(process, out)
         process, out = self._running.pop(self._chance.randrange(2))
         chosen = signals[self.faults.total() % len(signals)]
         had_begun = out.exists()
         process.send_signal(chosen)
         self.faults[chosen.name] += 1
         status = process.wait(60)
-        assert status == 0 or chosen == signal.SIGKILL or not had_begun, self.log()
+        assert status == 0 or chosen == signal.SIGKILL or not had_begun, last_words(process, out)
         self._running.append(self._start())
 
     def stop(self):
         for process, _ in self._running:
             process.terminate()
             process.wait(60)
-
-    def log(self):
-        return (self._folder / "log").read_text()[-3000:]
 
     def handled(self):
         # A killed worker may have left half a line.
