@@ -10,3 +10,8 @@ def logs():
         yield events
     if not was_configured:
         structlog.reset_defaults()
+
+
+@pytest.fixture
+def prompt_lag(monkeypatch):
+    monkeypatch.setattr("pipeflow.compose.delivery.consuming.LAG_SECONDS", 0.05)

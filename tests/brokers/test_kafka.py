@@ -81,7 +81,7 @@ async def test_an_envelope_has_all_that_came_with_the_record(kafka):
     assert topic.records()[1].value() is None
 
 
-async def test_one_slow_record_holds_the_offset_but_is_all_that_is_repeated(kafka):
+async def test_one_slow_record_holds_the_offset_but_is_all_that_is_repeated(kafka, prompt_lag):
     topic, done = kafka.topic(), []
     topic.add(*NUMBERS)
 
@@ -258,6 +258,7 @@ async def test_a_rebalance_loses_nothing(kafka, strategy):
     async with worker(0).start():
         await until(lambda: done[0])
         async with worker(1).start():
+            await until(lambda: len({*done[0], *done[1]}) == 3000, 40)
             await until(lambda: topic.committed() == [750] * 4, 40)
     assert {*done[0], *done[1]} == set(NUMBERS)
     assert len(set(done[0])) == len(done[0])  # even if its last commit was refused
@@ -359,6 +360,13 @@ async def test_commits_that_fail_are_made_again(kafka, mock):
         await until(lambda: topic.committed() == [1])
 
 
+async def test_a_commit_that_a_rebalance_puts_off_is_not_called_a_failure(kafka, mock, logs):
+    topic, code = kafka.topic(), "REBALANCE_IN_PROGRESS"
+    topic.add("a")
+    await (read(topic, once=True) | pf.map(lambda _: mock.refuse(OFFSET_COMMIT, code, code))).run()
+    assert (topic.committed(), events(logs, "unavailable"), events(logs, "failed")) == ([1], [], [])
+
+
 @once_only
 async def test_a_broker_that_goes_away_is_waited_for(kafka, mock, logs):
     topic, seen = kafka.topic(), []
@@ -415,10 +423,11 @@ def test_the_stages_work_in_a_specification(kafka, tmp_path):
     assert len({(record.key(), record.partition()) for record in topic.records()}) == 5
 
 
-def test_a_worker_reports_its_lag_and_stops_cleanly(kafka):
+def test_a_worker_reports_its_lag_and_stops_cleanly(kafka, tmp_path):
     topic = kafka.topic(2)
     topic.add("a", b"\xff", "b")
-    spec = f"kafkaread {kafka.servers} {topic.name} {topic.group} | hole"
+    (settings := tmp_path / "client.properties").write_text("fetch.wait.max.ms=20")
+    spec = f"kafkaread {kafka.servers} {topic.name} {topic.group} config={settings} | hole"
     labels = f'group="{topic.group}",source="{topic.name}",stage="kafkaread"'
     of_partition = labels.replace(",", ',partition="1",', 1)
     wanted = {

@@ -78,8 +78,11 @@ def read(broker, **options):
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr("pipeflow.compose.delivery.supply._PAUSING", pf.Retry(delay=0.002))
+    monkeypatch.setattr(
+        "pipeflow.compose.delivery.supply._PAUSING", pf.Retry(delay=0.002, max_delay=0.02)
+    )
     monkeypatch.setattr("pipeflow.compose.delivery.ledger.ACCUSED_SECONDS", 0.1)
+    monkeypatch.setattr("pipeflow.compose.delivery.consuming.ACCUSED_SECONDS", 0.1)
 
 
 def isolated(function, processes=4, **options):
@@ -274,6 +277,8 @@ async def test_runs_that_end_at_each_error_tell_an_outage_from_a_bad_message(sha
         with suppress(pf.StageError):
             await (read(broker, once=True, attempts=attempts) | SHAPES[shape](work)).run()
         broker.give_again()
+        if not broker.unread:
+            break
     assert ([*broker.dead], len(broker.acknowledged)) == ([25], 39)
 
 

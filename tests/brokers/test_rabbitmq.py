@@ -136,7 +136,7 @@ async def test_acknowledging_in_batches_passes_over_what_is_unfinished(broker, k
     assert sorted(queue.texts()) == ["0", "700"]
 
 
-async def test_slow_work_is_left_to_other_consumers_and_shows_as_lag(broker):
+async def test_slow_work_is_left_to_other_consumers_and_shows_as_lag(broker, prompt_lag):
     queue, started = broker.queue(), []
     queue.add(*NUMBERS[:100])
 

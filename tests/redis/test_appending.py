@@ -114,7 +114,9 @@ async def test_an_outage_is_waited_out(start_redis, logs):
 
 
 @pytest.mark.backends("asyncio")
-async def test_the_grace_period_bounds_a_stop_during_an_outage(server, logs):
+async def test_the_grace_period_bounds_a_stop_during_an_outage(server, logs, monkeypatch):
+    monkeypatch.setattr("pipeflow.compose.delivery.publishing.SALVAGE_SECONDS", 0.05)
+
     async def trickle():
         yield "a"
         await anyio.sleep_forever()

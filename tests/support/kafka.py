@@ -12,7 +12,7 @@ PRODUCE, FETCH, OFFSET_COMMIT, HEARTBEAT = 0, 1, 8, 12  # the protocol's numbers
 # A mock's rebalance lasts for a session, less one second. A real broker wants at least six.
 IS_REAL = bool(os.environ.get("PIPEFLOW_TEST_KAFKA"))
 QUICK = {
-    "session.timeout.ms": 6000 if IS_REAL else 2000,
+    "session.timeout.ms": 6000 if IS_REAL else 1500,
     "heartbeat.interval.ms": 100,
     "fetch.wait.max.ms": 20,
     "reconnect.backoff.max.ms": 200,

@@ -11,7 +11,7 @@ import confluent_kafka
 
 from ...extend import DeadLetter, Nudge, Subscription, Words, from_any_thread, result_of
 from .cluster import KafkaError, KafkaUnavailable
-from .member import Member, Membership, log
+from .member import COMMIT_SECONDS, Member, Membership, log
 from .message import Message
 from .writing import Outgoing, Sender
 
@@ -214,7 +214,13 @@ class TopicSubscription(Subscription):
 
     async def flush(self) -> None:
         with anyio.move_on_after(self._membership.cluster.timeout):
-            return await self._member.thread.call(self._member.flush)
+            while True:
+                try:
+                    return await self._member.thread.call(self._member.flush)
+                except KafkaUnavailable as error:
+                    if error.code != "REBALANCE_IN_PROGRESS":
+                        raise
+                await anyio.sleep(COMMIT_SECONDS)
         raise KafkaUnavailable(f"Kafka at {self._membership.cluster} did not answer a commit")
 
     def unconfirmed(self) -> int:
