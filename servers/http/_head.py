@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from email.utils import formatdate
 from functools import lru_cache
 from http import HTTPStatus
-from itertools import cycle
 from time import time
 from typing import Any
 
@@ -27,6 +26,7 @@ _NOT_IN_TRAILERS = _SET_BY_SERVER | _NOT_IN_HTTP2
 _LENGTH = frozenset({b"content-length"})
 _BODILESS = frozenset({101, 204, 205, 304})
 _WITHOUT_LENGTH = frozenset({101, 204, 205})
+_MAX_KNOWN_HEADS, _RUN_OF_NEW_HEADS = 128, 16
 _MAX_PLAIN_NAMES = 1024
 _plain_names: set[bytes] = set()  # those found to be valid, and to mean nothing to the server
 
@@ -141,26 +141,37 @@ def _other_options(connection: bytes) -> list[bytes]:
     return [option for option in options if option.lower() not in (b"", b"close", b"keep-alive")]
 
 
-# A server sends the same few heads over and over, among others that never come again. To remember
-# one of those is a waste, so only one new head in seven is remembered.
-_MAX_KNOWN_HEADS = 128
-_known_heads: dict[tuple[Any, ...], Head] = {}
-_is_remembered = cycle([True] + [False] * 6).__next__
+class _KnownHeads:
+    """A server sends the same few heads over and over, or else heads that all differ.
+
+    After a run of new ones, only one in seven is looked up, until one is found.
+    """
+
+    __slots__ = ("_heads", "_misses")
+
+    def __init__(self) -> None:
+        self._heads: dict[tuple[Any, ...], Head] = {}
+        self._misses = 0
+
+    def head(self, status: int, fields: Iterable[Any]) -> Head:
+        self._misses = misses = self._misses + 1
+        if misses > _RUN_OF_NEW_HEADS and misses % 7:
+            return Head(status, fields)
+        key = *fields, status
+        try:
+            head = self._heads.get(key)
+        except TypeError:  # pairs may be lists, which have no hash
+            return Head(status, key[:-1])
+        if head is not None:
+            self._misses = 0
+            return head
+        if len(self._heads) >= _MAX_KNOWN_HEADS:
+            self._heads.clear()
+        self._heads[key] = head = Head(status, key[:-1])
+        return head
 
 
-def head_from_pairs(status: int, fields: Iterable[Any]) -> Head:
-    key = *fields, status
-    try:
-        head = _known_heads.get(key)
-    except TypeError:  # pairs may be lists, which have no hash
-        return Head(status, key[:-1])
-    if head is None:
-        head = Head(status, key[:-1])
-        if _is_remembered():
-            if len(_known_heads) >= _MAX_KNOWN_HEADS:
-                _known_heads.clear()
-            _known_heads[key] = head
-    return head
+head_from_pairs = _KnownHeads().head
 
 
 def head_from_text(status: int, headers: Mapping[str, Any]) -> Head:

@@ -548,6 +548,20 @@ async def test_the_name_that_a_call_gives_its_task_does_not_reach_the_next():
         assert b"mine" not in [(await client.ask()).body for _ in range(2)]
 
 
+async def test_each_reply_has_its_own_head_whether_heads_repeat_or_all_differ():
+    tags = [b"same"] * 3 + [b"%d" % n for n in range(40)] + [b"same", b"other"] * 10
+
+    @plain
+    async def app(scope, receive, send):
+        headers = iter([(b"x-tag", scope["query_string"] + b" ")])
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body"})
+
+    async with talking_to(app=app) as client:
+        replies = [await client.ask(f"/?{tag.decode()}") for tag in tags]
+    assert [reply.fields[0] for reply in replies] == [(b"x-tag", tag) for tag in tags]
+
+
 async def test_an_app_that_blocks_after_replying_keeps_no_finished_reply_back():
     clients, answered = [], []
 

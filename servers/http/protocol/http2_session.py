@@ -115,7 +115,7 @@ class Session:
             is_much = engine.queued_body_size() > _OUTPUT_STEP
             data = engine.data_to_send(_OUTPUT_STEP if is_much else None)
             if joins_sequel and not is_much:
-                self._tell()
+                self._tell(data)
                 data += engine.data_to_send()
         except ngh2.ConnectionStateError:
             return False
@@ -129,7 +129,7 @@ class Session:
     def has_output(self) -> bool:
         return not self._is_between_frames or self._engine.want_write
 
-    def _tell(self) -> None:
+    def _tell(self, unwritten: bytes = b"") -> None:
         events = self._events
         event: Any
         for event in self._engine.events():
@@ -148,7 +148,7 @@ class Session:
             elif kind is ngh2.PingAcknowledged:
                 events.on_pong()
             elif kind is ngh2.ConnectionClosed:
-                self._write(self._engine.data_to_send())
+                self._write(unwritten + self._engine.data_to_send())
                 events.on_finished(_cause(event.error_code, event.debug_data))
 
     def _fail(self, error: Exception) -> None:
