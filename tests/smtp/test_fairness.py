@@ -9,6 +9,7 @@ from support.smtp import drain, entries, fill, mail, next_hop
 from support.smtp_claims import exchange, relay
 from support.sockets import until
 
+import pipeflow as pf
 from pipeflow.servers import smtp
 from pipeflow.servers.smtp._relay.attempts import ClaimedMessage
 from pipeflow.servers.smtp._relay.load import Load
@@ -102,6 +103,27 @@ async def test_new_mail_does_not_wait_while_each_stalled_domain_is_tried(
             done.set()
 
 
+@pytest.mark.backends("asyncio", "trio")
+@pytest.mark.parametrize(("processes", "expected"), [(None, 8), (4, 4)])
+async def test_a_process_that_is_refused_a_connection_is_not_replaced(
+    tmp_path, monkeypatch, processes, expected
+):
+    def script(command):
+        return command == "CONNECT" and hop.count("CONNECT") > 1 and "421 too many"
+
+    monkeypatch.setattr(
+        "pipeflow.servers.smtp._relay.sending._PAUSES", pf.Retry(delay=30, jitter=False)
+    )
+    monkeypatch.setattr("pipeflow.servers.smtp._relay.load.LATE", 60)
+    fill(tmp_path, mail())
+    with next_hop(script) as hop:
+        async with smtp.relay(tmp_path, hop.to, processes=processes) as running:
+            await until(lambda: running.tally.delivered == 1)
+            fill(tmp_path, *(mail() for _ in range(50)))
+            await until(lambda: running.tally.delivered == 51)
+    assert 1 < hop.count("CONNECT") <= expected
+
+
 def busy_route(seconds_each, destinations):
     """Two connections, both waiting since time 0 for the reply to a text."""
     load = Load(Shares(2))
@@ -121,6 +143,17 @@ def test_a_spare_is_only_for_other_mail_and_an_unusual_wait(usual, waited, waiti
     load = busy_route(usual, "ab")
     load.review(waited, [waiting])
     assert (load.has_room(), load.has_spare()) == (False, spare)
+
+
+def test_a_spare_that_is_refused_is_not_tried_again_at_once_and_takes_no_room():
+    load = busy_route(0.01, "ab")
+    load.review(60, ["c"])
+    load.begin(spare := ClaimedMessage(None, 0, None, "c", mail(), 0, 0, False, refused_beside=2))
+    load.end(spare, 60)
+    load.review(61, ["c"])
+    assert not load.has_spare()
+    load.end(next(iter(load._late)), 62)
+    assert load.has_room()
 
 
 def test_a_next_hop_that_stalls_for_everyone_gets_only_so_many_spares():

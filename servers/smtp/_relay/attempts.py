@@ -80,6 +80,7 @@ class ClaimedMessage(FailureHandler):
     is_slow: bool = False
     hang_up: Callable[[], None] | None = None  # Breaks the connection, while it has one.
     is_put_off: bool = False
+    refused_beside: int = 0  # While its process rests after a refusal: the hop's connections then.
     result: str = "delivered"  # What was recorded.
 
     @property

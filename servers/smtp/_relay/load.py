@@ -23,18 +23,20 @@ class Load:
         self.jammed = False  # Whether all that is under way takes unusually long.
         self._prompt: set[ClaimedMessage] = set()
         self._late: set[ClaimedMessage] = set()
-        self._stalled: set[str] = set()  # The destinations of those.
+        self._resting: list[ClaimedMessage] = []  # Or the pool would replace their processes.
+        self._stalled: set[str] = set()  # The destinations of the late ones.
         self._times: deque[float] = deque(maxlen=_USUAL_OF)
         self._needs_spare = False
 
     def has_room(self) -> bool:
-        shares = self.shares
-        return len(self._prompt) < shares.for_prompt and self._in_use() < shares.connections
+        shares, counted = self.shares, len(self._prompt) + self._refused()
+        return counted < shares.for_prompt and self._in_use() < shares.connections
 
     def has_spare(self) -> bool:
         """Whether one message may go though there is no room, if it is not a suspect."""
         most = self.shares.connections + self.shares.spares
-        return self._needs_spare and not self._prompt and self._in_use() < most
+        is_due = self._needs_spare and not (self._prompt or self._resting)
+        return is_due and self._in_use() < most
 
     def is_suspect(self, destination: str) -> bool:
         return destination in self._stalled or destination in self.shares.slow
@@ -55,6 +57,8 @@ class Load:
                 self._times.append(seconds)
         else:
             shares.going_slowly.discard(id(claim.message))
+        if claim.refused_beside:
+            self._resting.append(claim)
         if claim.is_put_off:
             shares.note(claim.destination, math.inf)
         elif seconds >= 0:
@@ -66,6 +70,7 @@ class Load:
     def review(self, now: float, waiting: list[str]) -> None:
         """`waiting` has the destinations whose mail could go now."""
         shares = self.shares
+        self._resting = [claim for claim in self._resting if claim.refused_beside]
         usual = sorted(self._times)[len(self._times) // 2] if self._times else 0.0
         ages = [now - claim.began for claim in self._prompt if claim.began <= now]
         patience = min(max(LATE, 4 * usual), 3 * LATE) if shares.spares else LATE
@@ -87,7 +92,14 @@ class Load:
             return 4 * usual
         return 6 * LATE  # It has never been quick, and is not so now for several domains.
 
+    def _refused(self) -> int:
+        """How many of the usual connections the next hop will not have."""
+        if not self._resting:
+            return 0
+        usual = min(self.shares.for_prompt, self.shares.connections)
+        return max(min(len(self._resting), usual - self._resting[-1].refused_beside), 0)
+
     def _in_use(self) -> int:
         # Slow mail that waits for its key's turn in the pool takes no process.
         slow = min(len(self.shares.going_slowly), self.shares.for_slow)
-        return len(self._prompt) + len(self._late) + slow
+        return len(self._prompt) + len(self._late) + self._refused() + slow

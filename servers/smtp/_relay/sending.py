@@ -118,9 +118,10 @@ class Sender:
                         if self._connection is not None:
                             await self._connection.finish()
                         raise
-                    io.fail(failure)
                     if isinstance(failure, TooManyConnections):
-                        await self._leave_to_others(failure)
+                        await self._leave_to_others(message, failure)
+                    else:
+                        io.fail(failure)
                 else:
                     io.delivered()
                     if not io.at_end:
@@ -132,15 +133,21 @@ class Sender:
             if self._connection is not None:
                 self._connection.abort()
 
-    async def _leave_to_others(self, refusal: TooManyConnections) -> None:
+    async def _leave_to_others(self, message: Message, refusal: TooManyConnections) -> None:
         """Leave the work to the processes that have connections, for as long as there are any."""
-        io = self._io
+        io, claim = self._io, self._claim_on(message)
+        assert claim is not None  # Only spooled mail is left to others.
         self._refusals += 1
         pause = _PAUSES.pause(self._refusals)
         log.warning("the next hop refused one more connection", reason=refusal.text, retry_in=pause)
         until = io.now() + pause
-        while self._hop.connections and io.now() < until and not io.stopping:
-            await io.wait(Bell(), 0.1)
+        claim.refused_beside = self._hop.connections
+        try:
+            io.fail(refusal)
+            while self._hop.connections and io.now() < until and not io.stopping:
+                await io.wait(Bell(), 0.1)
+        finally:
+            claim.refused_beside = 0
 
     async def _deliver(self, message: Message) -> None:
         claim = self._claim_on(message)
