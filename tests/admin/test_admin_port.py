@@ -75,11 +75,15 @@ def test_records_connections_and_processes_are_counted(serving, loop):
         assert all(event["level"] == "info" for event in admin.server.events)
 
 
-def test_a_pool_that_sizes_itself_shows_its_size_and_why(serving):
-    with serving("serve", "tcp", "--pipeline", "xlate upper", "--processes", "auto") as admin:
+def test_a_pool_shows_the_size_that_it_chose_and_a_wrapper_hides_its_stages_operands(serving):
+    pipeline = "casei locate /a/ | xlate upper | append hole"
+    with serving("serve", "tcp", "--pipeline", pipeline, "--processes", "auto") as admin:
         admin.echo(1)
-        assert admin.metrics()["pool_size session starting"] == 4
+        metrics = admin.metrics()
         assert "(size 4: starting)" in admin.get("/dump")[1]
+    assert metrics["pool_size session starting"] == 4
+    assert metrics["records_taken_total xlate upper"] == 1
+    assert not [name for name in metrics if "casei locate" in name or "append hole" in name]
 
 
 def test_http_requests_are_counted_one_by_one(serving, tmp_path):
@@ -188,11 +192,13 @@ def test_a_blocked_event_loop_is_unhealthy_and_its_busy_time_is_not_missed(servi
 
 
 @pytest.mark.parametrize("workers", [(), ("--workers", 1)])
-def test_a_draining_server_says_so_until_it_has_finished(serving, tmp_path, workers):
+def test_a_busy_server_dumps_no_records_and_says_that_it_drains(serving, tmp_path, workers):
     options = "--pipeline", "handlers:waiting", *workers
     with serving("serve", "tcp", *options) as admin, admin.dial() as client:
-        client.sendall(b"a\n")
+        client.sendall(b"hunter2\n")
         wait_until((tmp_path / "entered").exists)
+        status, dump = admin.get("/dump")
+        assert (status, "map(wait)" in dump, "hunter2" in dump) == (200, True, False)
         admin.server.process.terminate()
         wait_until(lambda: admin.get("/healthz") == (503, "stopping\n"))
         assert admin.metrics()["workers stopping"] == 1
@@ -312,27 +318,6 @@ def test_the_port_is_on_loopback_and_copes_with_odd_clients(serving):
             assert admin.metrics()['records_taken_total change /"\\/x/'] == 1
         assert admin.server.stop() == 0
         assert len(admin.server.lines) == 3  # Opened, listening and stopping.
-
-
-def test_a_wrapper_does_not_put_its_stages_operands_in_its_label(serving):
-    with serving(
-        "serve", "tcp", "--pipeline", "casei locate /a/ | xlate upper | append hole"
-    ) as admin:
-        admin.echo(1)
-        assert admin.metrics()["records_taken_total xlate upper"] == 1
-        assert not [
-            name for name in admin.metrics() if "casei locate" in name or "append hole" in name
-        ]
-
-
-def test_a_dump_shows_stages_but_no_records(serving, tmp_path):
-    with serving("serve", "tcp", "--pipeline", "handlers:waiting") as admin, admin.dial() as client:
-        client.sendall(b"hunter2\n")
-        wait_until((tmp_path / "entered").exists)
-        status, dump = admin.get("/dump")
-        assert status == 200
-        assert "map(wait)" in dump
-        assert "hunter2" not in dump
 
 
 def test_only_loopback_clients_may_have_a_dump():

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from support.commands import in_process
 from support.processes import is_running, wait_until
 
 from pipeflow.bench import scripts, servers
@@ -79,8 +80,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def bench(*arguments, **variables):
-    line = [*BENCH, *QUICK, *map(str, arguments)]
-    return subprocess.run(line, capture_output=True, text=True, env=os.environ | variables)
+    return in_process("bench", *QUICK, *arguments, env=variables)
 
 
 def measured(*arguments, **variables):
@@ -317,14 +317,13 @@ def test_a_refusal_is_never_counted_as_throughput(script, reply):
 
 
 def test_children_are_varied_as_processes_are():
-    arguments = ["--input", "in.txt", "--processes", "4", "--children", "1,2", *QUICK]
-    command = [*BENCH, "flows:in_children", *arguments, "--json", "out.json"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    arguments = ["--input", "in.txt", "--processes", "4", "--children", "1,2"]
+    done = bench("flows:in_children", *arguments, "--json", "out.json")
     assert "deal secondary, 2 children" in done.stdout
     assert [curve["children"] for curve in json.loads(Path("out.json").read_text())["curves"]] == [
         1,
         2,
     ]
     assert len(list(Path().glob("child-*"))) == 1 + 2
-    refused = subprocess.run([*BENCH, "flows:noting", *arguments], capture_output=True, text=True)
+    refused = bench("flows:noting", *arguments)
     assert "--children is for a flow with" in refused.stderr

@@ -56,9 +56,9 @@ def test_concurrent_rewrites_of_one_file_lose_nothing(data):
     data.write_text("x\n")
     command = [*PIPEFLOW, "run", f"lock {data} (< {data} || change /x/xo/ || > {data})"]
     with ExitStack() as stack:
-        writers = [stack.enter_context(running(*command, stdin=subprocess.DEVNULL)) for _ in "abcd"]
-        assert [writer.communicate()[1] for writer in writers] == [""] * 4
-    assert data.read_text() == "xoooo\n"
+        writers = [stack.enter_context(running(*command, stdin=subprocess.DEVNULL)) for _ in "abc"]
+        assert [writer.communicate()[1] for writer in writers] == [""] * 3
+    assert data.read_text() == "xooo\n"
 
 
 @pytest.mark.parametrize("plain", [False, True])

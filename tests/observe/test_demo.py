@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from subprocess import PIPE
 
 import pytest
+from support.commands import in_process
 from support.processes import wait_until
 
 DEMO = [sys.executable, "-m", "pipeflow", "demo"]
@@ -43,9 +44,10 @@ setTimeout(() => { note("played"); document.body.textContent = JSON.stringify(se
 </script>"""
 
 
-def demo(*arguments, **options):
-    options.setdefault("input", "")
-    return subprocess.run([*DEMO, *arguments], capture_output=True, text=True, **options)
+def demo(*arguments, check=False, **options):
+    result = in_process("demo", *arguments, **options)
+    assert not (check and result.returncode), result.stderr
+    return result
 
 
 def read_in_browser(chromium, page):
@@ -149,7 +151,8 @@ def test_the_page_leaves_out_secret_operands(tmp_path):
         "async def login(io, password: str): await io.output('in')\n"
     )
 
-    demo("login hunter2 | hole", "--import", "vault", "--html", "page", cwd=tmp_path, check=True)
+    options = "--import", "vault", "--html", "page"  # In a child, since the stage stays known.
+    subprocess.run([*DEMO, "login hunter2 | hole", *options], input=b"", cwd=tmp_path, check=True)
 
     assert "login | hole" in (tmp_path / "page").read_text()
     assert "hunter2" not in (tmp_path / "page").read_text()

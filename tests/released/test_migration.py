@@ -20,13 +20,19 @@ KILLED_AT_STEP = """
 import os, sys
 from pipeflow.servers.smtp._spool import database
 
-def migrate(db, migrate=database.migrate, steps=iter(range(int(sys.argv[2])))):
+def migrate(db, migrate=database.migrate):
     db.execute("PRAGMA cache_size = 1")  # So that half-done work reaches the disk.
     db.set_trace_callback(lambda _: next(steps, None) is None and os.kill(os.getpid(), 9))
     migrate(db)
 
 database.migrate = migrate
-database.Database(database.Path(sys.argv[1]), create=False).close()
+for line in sys.stdin:  # A fork for each step costs much less than a new Python.
+    step, spool = line.rstrip().split(" ", 1)
+    if not os.fork():
+        steps = iter(range(int(step)))
+        database.Database(database.Path(spool), create=False).close()
+        os._exit(0)
+    print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
 """
 
 
@@ -48,14 +54,17 @@ def contents(path):
 
 def test_a_kill_at_any_point_of_the_migration_loses_nothing(tmp_path):
     expected = contents(released(tmp_path / "whole"))
-    for step in range(0, 100, 2):
-        spool = released(tmp_path / str(step))
-        done = subprocess.run([sys.executable, "-c", KILLED_AT_STEP, spool, str(step)], check=False)
-        assert (done.returncode, version(spool)) in [(-SIGKILL, 1), (-SIGKILL, 2), (0, 2)]
-        assert (contents(spool), list(spool.glob("damaged-*"))) == (expected, [])
-        if not done.returncode:
-            break
-    assert (step > 10, done.returncode, len(expected)) == (True, 0, 6)
+    command, pipe = [sys.executable, "-c", KILLED_AT_STEP], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as killer:
+        for step in range(0, 100, 2):
+            spool = released(tmp_path / str(step))
+            print(step, spool, file=killer.stdin, flush=True)
+            status = int(killer.stdout.readline())
+            assert (status, version(spool)) in [(-SIGKILL, 1), (-SIGKILL, 2), (0, 2)]
+            assert (contents(spool), list(spool.glob("damaged-*"))) == (expected, [])
+            if not status:
+                break
+    assert (step > 10, status, len(expected)) == (True, 0, 6)
 
 
 def test_a_spool_is_not_migrated_under_an_older_pipeflow_that_has_it_open(tmp_path):

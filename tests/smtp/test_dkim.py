@@ -11,8 +11,9 @@ import dkim as dkimpy
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.commands import in_process
 from support.processes import served, wait_until
-from support.smtp import drain, fill, mail, next_hop, pipeflow, talking
+from support.smtp import drain, fill, mail, next_hop, talking
 
 import pipeflow as pf
 from pipeflow.servers import smtp
@@ -166,8 +167,8 @@ def test_the_body_hash_is_that_of_the_line_by_line_rule(text, size):
 @pytest.mark.parametrize("options", [[], ["--ed25519"]])
 def test_the_command_makes_a_key_whose_record_verifies_the_servers_mail(tmp_path, options):
     name = f"x.test:mail:{tmp_path}/key"
-    line = pipeflow("dkim", name, *options, text=True).stdout
-    assert pipeflow("dkim", name, text=True).stdout == line
+    line = in_process("dkim", name, *options).stdout
+    assert in_process("dkim", name).stdout == line
     assert stat.S_IMODE((tmp_path / "key").stat().st_mode) == 0o600
     assert line.startswith("mail._domainkey.x.test. IN TXT ")
     assert max(map(len, pieces := re.findall('"(.*?)"', line))) <= 255

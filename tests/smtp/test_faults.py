@@ -16,7 +16,7 @@ from support.smtp_faults import survive_kills
 
 @pytest.mark.parametrize("routed", [False, True], ids=["one hop", "routes"])
 def test_no_acknowledged_message_is_lost_to_a_kill(tmp_path, routed):
-    acknowledged, arrived = survive_kills(tmp_path / "spool", kills=2, seed=1, routed=routed)
+    acknowledged, arrived = survive_kills(tmp_path / "spool", 2, seed=1, routed=routed, pause=0.03)
     assert acknowledged
     assert acknowledged <= set(arrived)
 

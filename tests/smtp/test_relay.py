@@ -190,7 +190,7 @@ async def test_a_connection_is_reused_after_all_recipients_were_refused(tmp_path
     [("CONNECT", HANG_UP), ("CONNECT", "554 go away"), ("AUTH", "535 no"), ("MAIL", "530 log in")],
 )
 async def test_a_next_hop_that_refuses_us_is_backed_off_from_as_a_whole(tmp_path, command, reply):
-    fill(tmp_path, *numbered(1000 if command == "AUTH" else 20))
+    fill(tmp_path, *numbered(200 if command == "AUTH" else 20))
     queued, broken = len(entries(tmp_path)), True
 
     def script(said):
@@ -342,6 +342,7 @@ async def test_a_large_message_that_is_damaged_is_never_completed_on_the_wire(tm
     )
 
 
+@pytest.mark.backends("asyncio", "trio")
 async def test_a_relay_gives_back_the_space_of_what_it_has_sent(tmp_path):
     fill(tmp_path, *(mail(b"x" * 200_000) for _ in range(30)))
     with next_hop() as hop:

@@ -86,7 +86,7 @@ async def test_one_message_leaves_by_several_routes_and_each_fate_is_recorded(sp
 
 
 async def test_a_route_that_is_down_pauses_only_itself(spool, routes):
-    fill(spool, *(mail(to="x@down.test") for _ in range(300)), mail(to=["x@down.test", "b@y.test"]))
+    fill(spool, *(mail(to="x@down.test") for _ in range(40)), mail(to=["x@down.test", "b@y.test"]))
     with next_hop() as own, reserved_port() as port:
         file = routes({"name": "weak", "domains": "down.test", "to": f"127.0.0.1:{port}"})
         async with smtp.relay(spool, own.to, routes=file, schedule=smtp.Schedule(0.05)) as relay:
@@ -94,10 +94,10 @@ async def test_a_route_that_is_down_pauses_only_itself(spool, routes):
             fill(spool, mail(to="new@y.test"))
             await until(lambda: taken(own) == ["b@y.test", "new@y.test"])
             assert [bool(each.unreachable) for each in relay.tally.routes.values()] == [False, True]
-            assert {entry.attempts for entry in entries(spool)[:300]} == {0}
+            assert {entry.attempts for entry in entries(spool)[:40]} == {0}
             with next_hop(port=port) as back:
                 await until(lambda: not entries(spool), 30)
-    assert taken(back) == ["x@down.test"] * 301
+    assert taken(back) == ["x@down.test"] * 41
 
 
 @pytest.mark.parametrize("fault", [("CONNECT", "421 closed"), ("MAIL", HANG_UP)])

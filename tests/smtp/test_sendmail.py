@@ -3,6 +3,7 @@
 import email
 import email.policy
 import getpass
+import io
 import os
 import subprocess
 import sys
@@ -33,6 +34,19 @@ def run(links):
         return subprocess.run(command, input=input, env=env, capture_output=True, timeout=50)
 
     return run
+
+
+@pytest.fixture
+def call(monkeypatch, capsysbinary):
+    """As `run`, but within this process."""
+
+    def call(to, *arguments, input=LETTER):
+        monkeypatch.setenv(sendmail.VARIABLE, to)
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(input)))
+        status = sendmail.main(arguments)
+        return subprocess.CompletedProcess(arguments, status, *capsysbinary.readouterr())
+
+    return call
 
 
 def parsed(body):
@@ -111,9 +125,9 @@ def test_t_finds_every_recipient_and_hides_blind_copies(run, start, end):
 
 @pytest.mark.parametrize("name", ["Cron Daemon", "Lee, Zoë", "x\nBcc: e@z.test", "a <->"])
 @pytest.mark.parametrize("text", [b"", b"only text\n", b"Subject: hi\nonly text"])
-def test_what_the_header_lacks_is_added(run, name, text):
+def test_what_the_header_lacks_is_added(call, name, text):
     with next_hop() as hop:
-        run(hop.to, "-F", name, "-f", "a@x.test", "b@y.test", input=text)
+        call(hop.to, "-F", name, "-f", "a@x.test", "b@y.test", input=text)
     letter = parsed(hop.bodies[0])
     (author,) = letter["From"].addresses
     assert (author.display_name, author.addr_spec) == (name.replace("\n", " "), "a@x.test")
@@ -141,9 +155,9 @@ def test_what_the_header_lacks_is_added(run, name, text):
         (["-bi"], b"", None, 0, 0),
     ],
 )
-def test_the_exit_status_is_sendmails(run, arguments, input, refusal, status, sent):
+def test_the_exit_status_is_sendmails(call, arguments, input, refusal, status, sent):
     with next_hop(lambda said: refusal and said.startswith(refusal[0]) and refusal[1]) as hop:
-        done = run(hop.to, *arguments, input=input)
+        done = call(hop.to, *arguments, input=input)
     assert (done.returncode, len(hop.received)) == (status, sent)
     assert done.stderr.startswith(b"sendmail: ") if status else not done.stderr
 

@@ -27,7 +27,8 @@ def recipients_of(number):
 class Load:
     """Clients that follow the receiver from port to port, and note what it acknowledges."""
 
-    def __init__(self):
+    def __init__(self, pause):
+        self.pause = pause
         self.port, self.acknowledged, self.done = None, [], threading.Event()
         self._numbers = itertools.count()
 
@@ -39,13 +40,14 @@ class Load:
                         number = next(self._numbers)
                         client.sendmail("a@x.test", recipients_of(number), body_of(number))
                         self.acknowledged += [(number, to) for to in recipients_of(number)]
+                        self.done.wait(self.pause)
             except OSError:
                 time.sleep(0.02)
 
 
-def survive_kills(spool, kills, seed, routed):
+def survive_kills(spool, kills, seed, routed, pause=0):
     """Returns each number and recipient acknowledged, and how often each arrived intact."""
-    chance, load, arrived, mangled = random.Random(seed), Load(), Counter(), []
+    chance, load, arrived, mangled = random.Random(seed), Load(pause), Counter(), []
     stacks = {"receiver": ExitStack(), "relay": ExitStack()}
     running = {}
 
