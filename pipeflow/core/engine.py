@@ -13,6 +13,7 @@ from ..arguments import check_seconds
 from ..backend.loop import Timer
 from ..backend.running import running_loop
 from ..errors import Unfinished
+from ..fusion.fused import EndedLoops
 from ..graph.declaration import DISCARD, Call
 from ..graph.graph import Describable, Graph, Node
 from ..graph.steps import Work
@@ -46,6 +47,7 @@ class Mode:
 FAST: Final = Mode()
 PLAIN: Final = Mode(fuse=False, step=False, hand_off=False)
 
+_MOST_UNCOUNTED: Final = 128
 _TIMED_OUT: Final = "the flow did not drain within its grace, and was cancelled"
 
 # The runs of this process that have not closed, for dumps.
@@ -88,6 +90,7 @@ class Engine:
         self._last_sizes: dict[Node | str, tuple[int, str]] = {}
         self._totals: dict[Node | str, tuple[int, int]] = {}
         self._uncounted: list[Stage] = []  # that have ended; most runs are never asked
+        self._ended_loops = EndedLoops()  # of subpipelines
         self._stop_scopes: set[anyio.CancelScope] = set()
         self._stop_timers: list[Timer] = []
         self._stall_watch = StallWatch(self.root, self.states, advise)
@@ -252,8 +255,10 @@ class Engine:
             self.flushers.pop(stage, None)
         if stage.pipeline is self.root:
             self._uncounted.append(stage)
-        else:
+        elif stage.fusion is None or not stage.fusion.add_to(self._ended_loops):
             self._add_counts(stage, self._totals)
+        elif self._ended_loops.size >= _MOST_UNCOUNTED:
+            self._add_rows(None, self._ended_loops.take(), self._totals)
         if stage in self.sized:
             self._last_sizes.update([self._size_of(stage)])
             del self.sized[stage]
@@ -269,7 +274,7 @@ class Engine:
     def source_length(self) -> int | None:
         return self._nodes[0].call.length if self._nodes else None
 
-    def _row_of(self, pipeline: Subpipeline, node: Node) -> Node | str:
+    def _row_of(self, pipeline: Subpipeline | None, node: Node) -> Node | str:
         if pipeline is self.root:
             return node
         return node.name if node.call in self.itemized else node.call.declaration.name
@@ -279,12 +284,21 @@ class Engine:
         """The counts of the stages that have ended."""
         while self._uncounted:
             self._add_counts(self._uncounted.pop(), self._totals)
+        self._add_rows(None, self._ended_loops.take(), self._totals)
         return self._totals
 
     def _add_counts(self, stage: Stage, totals: dict[Any, tuple[int, int]]) -> None:
-        for node, taken, written in counts_of(stage):
+        self._add_rows(stage.pipeline, counts_of(stage), totals)
+
+    def _add_rows(
+        self,
+        pipeline: Subpipeline | None,
+        counts: Iterable[tuple[Node, int, int]],
+        totals: dict[Any, tuple[int, int]],
+    ) -> None:
+        for node, taken, written in counts:
             if not node.call.declaration.hidden:
-                key = self._row_of(stage.pipeline, node)
+                key = self._row_of(pipeline, node)
                 before = totals.get(key, (0, 0))
                 totals[key] = before[0] + taken, before[1] + written
 

@@ -227,7 +227,11 @@ class IO(Generic[In, Out]):
         ):
             return await transfers.write(stage, record, stream, holds, receipt)
         before = link.consumed
-        if stage.shares is not None or holds is not None or (receipt and stage.claim):
+        if (
+            (stage.shares is not None and stage.shares.adds_to_outputs)
+            or holds is not None
+            or (receipt and stage.claim)
+        ):
             holds = holds if holds is None else tuple(holds)
             link.hand_over(record, transfers.load(stage, holds, receipt), True)
         else:

@@ -92,7 +92,7 @@ class Shares:
         self.inherited: Claim | None = None  # what the caller of a subroutine had in hand
         # Each lists the claims of records that the stage has taken, and keeps in a queue.
         self.queued: dict[Callable[[], Iterable[Claim | None]], None] = {}
-        self.adds_to_outputs = False  # or once did: it has had holds, others, or a refusal
+        self.adds_to_outputs = False  # or did at its last output, or has had a refusal since
         self.has_unwritten = False  # it has taken a hold that no output has carried with the rest
         self.was_refused = False  # it has met end of file where it wanted to write, or to go on
 

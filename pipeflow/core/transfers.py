@@ -92,9 +92,8 @@ def load(stage: Stage, holds: Sequence[Hold] | None, receipt: Receipt | None) ->
     shares = stage.shares
     if shares is not None:
         shares.was_refused = False
-    if shares is not None and (
-        shares.inherited or (holds is None and (shares.holds or shares.others))
-    ):
+        shares.adds_to_outputs = bool(shares.holds or shares.others or shares.inherited)
+    if shares is not None and shares.adds_to_outputs and (shares.inherited or holds is None):
         claims = cargo(stage, holds)
     elif holds is not None:
         claims = claims_of(holds)

@@ -1,5 +1,7 @@
 """A fused loop at work, and how to tell its members apart from outside."""
 
+from collections.abc import Hashable, Iterator
+from operator import itemgetter
 from time import perf_counter
 from types import TracebackType
 from typing import Any, Final, NamedTuple
@@ -143,18 +145,18 @@ class Fusion:
         return dict(frame.f_locals) if frame else self._final
 
     def counts(self) -> list[tuple[Node, int, int]]:
-        values, variables = self.variables().get, self._loop.variables
-        counts = []
-        failed = variables.get(self._failed)
-        # Maps share a counter, which has also counted a record on which one of them raised.
-        shared = failed.taken if failed and failed.written == [failed.taken] else None
-        for n, node in enumerate(self.nodes):
-            taken, written = variables[n].taken, variables[n].written
-            unwritten = n >= self._failed and written == [shared]
-            untaken = n > self._failed and taken == shared
-            total = sum([values(counter, 0) for counter in written])
-            counts.append((node, values(taken, 0) - untaken, total - unwritten))
-        return counts
+        return _counts(self._loop, self.nodes, self.variables(), self._failed)
+
+    def add_to(self, ended: "EndedLoops") -> bool:
+        """Leave its counts there, if they can simply be added to those of other runs of it."""
+        if self._failed >= 0 or not self._final or len(self.nodes) == 1:
+            return False
+        key = self.nodes[0], id(self._loop)
+        if key not in ended.runs:
+            ended.runs[key] = self._loop, self.nodes, []
+        ended.runs[key][2].append(self._final)
+        ended.size += 1
+        return True
 
     def at(self) -> Node | None:
         """The member whose line is running or awaiting."""
@@ -183,3 +185,33 @@ class Fusion:
                     return entry
                 entry = entry.tb_next
         return None
+
+
+class EndedLoops:
+    """The counters of loops that have ended. A server has many runs of each, added up at once."""
+
+    def __init__(self) -> None:
+        self.runs: dict[Hashable, tuple[GeneratedLoop, list[Node], list[dict[str, int]]]] = {}
+        self.size = 0
+
+    def take(self) -> Iterator[tuple[Node, int, int]]:
+        runs, self.runs, self.size = self.runs, {}, 0
+        for loop, nodes, finals in runs.values():
+            sums = {name: sum(map(itemgetter(name), finals)) for name in finals[0]}
+            yield from _counts(loop, nodes, sums, -1)
+
+
+def _counts(
+    loop: GeneratedLoop, nodes: list[Node], counters: dict[str, Any], failed_at: int
+) -> list[tuple[Node, int, int]]:
+    counts, values, variables = [], counters.get, loop.variables
+    failed = variables.get(failed_at)
+    # Maps share a counter, which has also counted a record on which one of them raised.
+    shared = failed.taken if failed and failed.written == [failed.taken] else None
+    for n, node in enumerate(nodes):
+        taken, written = variables[n].taken, variables[n].written
+        unwritten = n >= failed_at and written == [shared]
+        untaken = n > failed_at and taken == shared
+        total = sum([values(counter, 0) for counter in written])
+        counts.append((node, values(taken, 0) - untaken, total - unwritten))
+    return counts

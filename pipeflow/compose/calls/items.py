@@ -50,7 +50,9 @@ class ItemReader:
         kind = type(items)
         if kind is list or kind is tuple:
             return items  # type: ignore[no-any-return]
-        if kind is not GeneratorType and (is_pending(items, record) or hasattr(items, "__aiter__")):
+        if (kind is CoroutineType and items is not record) or (
+            kind is not GeneratorType and (hasattr(items, "__aiter__") or is_pending(items, record))
+        ):
             self._record, self._context, self._pending = record, context, items
             self.has_more, self._spent = True, 0.0
             return ()
@@ -58,19 +60,22 @@ class ItemReader:
 
     async def more(self) -> Iterable[Any]:
         record, context = self._record, self._context
+        is_limited = context is not None or self._timed is not None
         items: Any = ()
         if self._failure is None:
             try:
                 if self._iterator is None:
-                    await self._io.take_task()
+                    if self._io._stage.task is None:
+                        await self._io.take_task()
                     items, self._pending = self._pending, None
-                    if not hasattr(items, "__aiter__"):
-                        items = await self._within_limits(items)
-                    if hasattr(items, "__aiter__"):
+                    if type(items) is CoroutineType or not hasattr(items, "__aiter__"):
+                        items = await (self._within_limits(items) if is_limited else items)
+                    if type(items) is not list and hasattr(items, "__aiter__"):
                         self._iterator, items = aiter(items), ()
                 if self._iterator is not None:
                     try:
-                        return (await self._within_limits(self._iterator.__anext__()),)
+                        item = self._iterator.__anext__()
+                        return (await (self._within_limits(item) if is_limited else item),)
                     except StopAsyncIteration:
                         pass
             except Exception as error:

@@ -303,10 +303,12 @@ class Dealer(Waiter):
         process.busy, process.key = True, key
         if job is not None:
             process.job, job.process = job, process
-        if process.inbox.put(record, claim, now):
+        if job is claim and job is not None:
+            is_consumed = process.inbox.hand_over(record, job, now)
+        else:
+            is_consumed = process.inbox.put(record, claim, now)
+        if is_consumed:
             process.wake()
-        if claim is job and job is not None:
-            job.finish()
         return True
 
     def _keyed_job(
