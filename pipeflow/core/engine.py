@@ -13,7 +13,7 @@ from ..arguments import check_seconds
 from ..backend.loop import Timer
 from ..backend.running import running_loop
 from ..errors import Unfinished
-from ..fusion.fused import EndedLoops
+from ..fusion.fused import EndedRuns
 from ..graph.declaration import DISCARD, Call
 from ..graph.graph import Describable, Graph, Node
 from ..graph.steps import Work
@@ -47,7 +47,6 @@ class Mode:
 FAST: Final = Mode()
 PLAIN: Final = Mode(fuse=False, step=False, hand_off=False)
 
-_MOST_UNCOUNTED: Final = 128
 _TIMED_OUT: Final = "the flow did not drain within its grace, and was cancelled"
 
 # The runs of this process that have not closed, for dumps.
@@ -90,7 +89,7 @@ class Engine:
         self._last_sizes: dict[Node | str, tuple[int, str]] = {}
         self._totals: dict[Node | str, tuple[int, int]] = {}
         self._uncounted: list[Stage] = []  # that have ended; most runs are never asked
-        self._ended_loops = EndedLoops()  # of subpipelines
+        self._ended_runs: EndedRuns | None = None  # of a subpipeline's loop
         self._stop_scopes: set[anyio.CancelScope] = set()
         self._stop_timers: list[Timer] = []
         self._stall_watch = StallWatch(self.root, self.states, advise)
@@ -255,10 +254,13 @@ class Engine:
             self.flushers.pop(stage, None)
         if stage.pipeline is self.root:
             self._uncounted.append(stage)
-        elif stage.fusion is None or not stage.fusion.add_to(self._ended_loops):
+        elif stage.fusion is None:
             self._add_counts(stage, self._totals)
-        elif self._ended_loops.size >= _MOST_UNCOUNTED:
-            self._add_rows(None, self._ended_loops.take(), self._totals)
+        elif self._ended_runs is None or not stage.fusion.add_to(self._ended_runs):
+            self._count_ended_runs()
+            self._ended_runs = stage.fusion.ended_runs()
+            if self._ended_runs is None:
+                self._add_counts(stage, self._totals)
         if stage in self.sized:
             self._last_sizes.update([self._size_of(stage)])
             del self.sized[stage]
@@ -284,8 +286,13 @@ class Engine:
         """The counts of the stages that have ended."""
         while self._uncounted:
             self._add_counts(self._uncounted.pop(), self._totals)
-        self._add_rows(None, self._ended_loops.take(), self._totals)
+        self._count_ended_runs()
         return self._totals
+
+    def _count_ended_runs(self) -> None:
+        runs, self._ended_runs = self._ended_runs, None
+        if runs is not None:
+            self._add_rows(None, runs.counts(), self._totals)
 
     def _add_counts(self, stage: Stage, totals: dict[Any, tuple[int, int]]) -> None:
         self._add_rows(stage.pipeline, counts_of(stage), totals)

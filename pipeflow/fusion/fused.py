@@ -1,6 +1,5 @@
 """A fused loop at work, and how to tell its members apart from outside."""
 
-from collections.abc import Hashable, Iterator
 from operator import itemgetter
 from time import perf_counter
 from types import TracebackType
@@ -15,6 +14,7 @@ from .loop_writer import GeneratedLoop, Path
 # Records between looks at the clock. A user's function may turn slow at any one of them.
 _MAX_STRIDE: Final = 256
 _MAX_STRIDE_WITH_FUNCTIONS: Final = 64
+_MOST_RUNS: Final = 128
 
 
 class Part(NamedTuple):
@@ -147,15 +147,16 @@ class Fusion:
     def counts(self) -> list[tuple[Node, int, int]]:
         return _counts(self._loop, self.nodes, self.variables(), self._failed)
 
-    def add_to(self, ended: "EndedLoops") -> bool:
-        """Leave its counts there, if they can simply be added to those of other runs of it."""
-        if self._failed >= 0 or not self._final or len(self.nodes) == 1:
+    def ended_runs(self) -> "EndedRuns | None":
+        """A place for its counters, and those of later runs, if they can simply be added up."""
+        is_plain = self._failed < 0 and self._final and len(self.nodes) > 1
+        return EndedRuns(self._loop, self.nodes, [self._final]) if is_plain else None
+
+    def add_to(self, runs: "EndedRuns") -> bool:
+        is_same = runs.loop is self._loop and runs.nodes == self.nodes
+        if not (is_same and self._failed < 0 and self._final and len(runs.counters) < _MOST_RUNS):
             return False
-        key = self.nodes[0], id(self._loop)
-        if key not in ended.runs:
-            ended.runs[key] = self._loop, self.nodes, []
-        ended.runs[key][2].append(self._final)
-        ended.size += 1
+        runs.counters.append(self._final)
         return True
 
     def at(self) -> Node | None:
@@ -187,18 +188,16 @@ class Fusion:
         return None
 
 
-class EndedLoops:
-    """The counters of loops that have ended. A server has many runs of each, added up at once."""
+class EndedRuns(NamedTuple):
+    """The last values of one loop's counters, as in a server's connections: added up at once."""
 
-    def __init__(self) -> None:
-        self.runs: dict[Hashable, tuple[GeneratedLoop, list[Node], list[dict[str, int]]]] = {}
-        self.size = 0
+    loop: GeneratedLoop
+    nodes: list[Node]
+    counters: list[dict[str, int]]
 
-    def take(self) -> Iterator[tuple[Node, int, int]]:
-        runs, self.runs, self.size = self.runs, {}, 0
-        for loop, nodes, finals in runs.values():
-            sums = {name: sum(map(itemgetter(name), finals)) for name in finals[0]}
-            yield from _counts(loop, nodes, sums, -1)
+    def counts(self) -> list[tuple[Node, int, int]]:
+        sums = {name: sum(map(itemgetter(name), self.counters)) for name in self.counters[0]}
+        return _counts(self.loop, self.nodes, sums, -1)
 
 
 def _counts(

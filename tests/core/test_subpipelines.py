@@ -190,3 +190,16 @@ async def test_a_subroutine_that_ends_early_repeats_no_record(plain, name):
             await io.callpipe(f"*: | {name} | take 5 | *:")
 
     assert await (pf.source(range(12)) | in_fives()).collect(plain=plain) == list(range(12))
+
+
+async def test_the_counts_of_many_short_subroutines_add_up(plain):
+    async def calls(io):
+        for number in range(300):
+            await io.callpipe("literal a b| split | locate /a/ | hole")
+            if number == 200:
+                io.subpipeline.run.counts()
+
+    async with once(calls).start(plain=plain) as run:
+        await run
+    [row] = [row for row in run.counts() if row.name.lower() == "locate"]
+    assert (row.taken, row.written) == (600, 300)
