@@ -14,8 +14,9 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from support.commands import in_process
 from support.processes import served, wait_until
-from support.smtp import AWKWARD, entries, fill, mail, next_hop, pipeflow, refusal_of, text_of
+from support.smtp import AWKWARD, entries, fill, mail, next_hop, refusal_of, text_of
 
 from pipeflow.cli.main import main
 from pipeflow.servers.smtp import Spool
@@ -120,7 +121,7 @@ def test_a_mistake_on_the_command_line_is_named(tmp_path, monkeypatch, command, 
     ],
 )
 def test_a_mistake_that_shows_as_the_server_starts_is_named(tmp_path, command, complaint):
-    done = pipeflow(*command.split(), cwd=tmp_path, text=True)
+    done = in_process(*command.split(), cwd=tmp_path)
     assert done.returncode in (1, 2)
     assert complaint in done.stderr
     assert "Traceback" not in done.stderr

@@ -4,8 +4,9 @@ import smtplib
 from contextlib import ExitStack
 
 import pytest
+from support.commands import in_process
 from support.processes import served
-from support.smtp import entries, mail, pipeflow, refusal_of, reserved_port, talking
+from support.smtp import entries, mail, refusal_of, reserved_port, talking
 from support.sockets import certificate, client_tls
 
 from pipeflow.servers import smtp
@@ -85,7 +86,7 @@ async def test_only_the_right_password_is_admitted(tmp_path, monkeypatch):
 
 def test_one_server_takes_mail_for_its_own_people_and_from_them_on_three_ports(tmp_path):
     certificate().private_key_and_cert_chain_pem.write_to_path(tmp_path / "pem")
-    (tmp_path / "users").write_bytes(pipeflow("password", "ann", input=b"sesame\n").stdout)
+    (tmp_path / "users").write_text(in_process("password", "ann", input="sesame\n").stdout)
     (tmp_path / "known").write_text("Ann@y.test OK\n@any.test\n")
     (tmp_path / "aliases").write_text("sales: ann@y.test\n")
     options = "--spool s --ssl-certfile pem --auth-file users --recipients known --aliases aliases"

@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
+from support.commands import in_process
 from support.processes import served, wait_until
 from support.sockets import ask, certificate, client_tls
 
@@ -144,10 +145,9 @@ def test_running_out_of_descriptors_only_delays_clients(loop):
     ],
 )
 def test_a_mistake_is_an_error_message_and_no_traceback(options, status, message):
-    with served("serve", "tcp", *options, ready=False) as server:
-        assert server.wait() == status
-    assert message in "".join(server.lines)
-    assert "Traceback" not in "".join(server.lines)
+    done = in_process("serve", "tcp", *options, env={"PIPEFLOW_PORT": "0"})
+    assert (done.returncode, message in done.stderr) == (status, True), done.stderr
+    assert "Traceback" not in done.stderr
 
 
 def test_a_stall_is_logged_on_lines_that_can_be_read():
