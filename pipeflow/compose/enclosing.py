@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from ..core.io import IO
+from ..core.subpipeline import Subpipeline
 from ..core.waiting import Waiter
 from ..graph.declaration import Call
 from ..graph.graph import Node, Port
@@ -42,10 +43,20 @@ def when_ended(io: IO[Any, Any], callback: Callable[[bool], object]) -> None:
     That is the whole run, or the part of it whose failure is its own, such as a connection's. The
     latest callback comes first, so that each can undo its own work.
     """
+    pipeline = _failing_together(io)
+    pipeline.ended.waiters.insert(0, _Callback(io, lambda: callback(not pipeline.cancelled)))
+
+
+def shared_by_copies(io: IO[Any, Any], make: Callable[[], T]) -> T:
+    """As `shared`, among those of a pool's copies of this stage that its failure would cancel."""
+    return shared(io, (_failing_together(io), *nesting(io)), make)
+
+
+def _failing_together(io: IO[Any, Any]) -> Subpipeline:
     pipeline = io._stage.pipeline
     while pipeline.parent is not None and not pipeline.isolated:
         pipeline = pipeline.parent
-    pipeline.ended.waiters.insert(0, _Callback(io, lambda: callback(not pipeline.cancelled)))
+    return pipeline
 
 
 class _Callback(Waiter):

@@ -1,6 +1,6 @@
 """Taking flows apart, and putting them together."""
 
-from ..compose.enclosing import calls_in
+from ..compose.enclosing import calls_in, shared_by_copies
 from ..flow import Label, call_of, flow_of, label, pipe
 from ..flow_types import AnyBatches, Batches, Selection
 from ..graph.declaration import INPUT, OUTPUT, Call
@@ -29,5 +29,6 @@ __all__ = [
     "inline_form",
     "label",
     "pipe",
+    "shared_by_copies",
     "write_records",
 ]

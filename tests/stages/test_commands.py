@@ -40,6 +40,16 @@ async def test_without_stream_1_a_failure_fails_the_run_after_the_other_commands
     assert os.listdir(tmp_path) == ["ran"]
 
 
+@pytest.mark.parametrize("rest", ["", " | hole"])
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("plain", [False, True])
+async def test_a_failure_in_a_pool_ends_no_other_command(tmp_path, rest, order, plain):
+    slow = ["sh", "-c", 'sleep 0.1; touch "$0"', tmp_path / "ran"]
+    with pytest.raises(pf.StageError, match="'false' returned"):
+        await (pf.source([["false"], slow][::order]) | f"pool 2 command{rest}").run(plain=plain)
+    assert os.listdir(tmp_path) == ["ran"]
+
+
 async def test_output_that_nothing_takes_does_not_hold_the_command_up(tmp_path):
     await command(["sh", "-c", 'seq 100000 && touch "$0"', tmp_path / "ran"]).run()
     assert (tmp_path / "ran").exists()

@@ -4,14 +4,15 @@ import codecs
 import os
 import shlex
 import shutil
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Sequence
-from contextlib import aclosing, asynccontextmanager, closing, nullcontext, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Iterator, Sequence
+from contextlib import aclosing, asynccontextmanager, closing, contextmanager, nullcontext, suppress
 from subprocess import CalledProcessError
 from typing import Any, Final
 
 from ...extend import (
     IO,
     NO_HOLD,
+    Bell,
     Delay,
     EndOfFile,
     Hold,
@@ -26,7 +27,7 @@ from ...extend import (
     builtin,
     named,
 )
-from ...extend.flows import Call
+from ...extend.flows import Call, shared_by_copies
 from ...extend.polling import current_reactor
 from ..streams.routing import connector
 from .arguments import Template
@@ -102,7 +103,12 @@ def command(
         async def run(io: IO[Command, str]) -> None:
             # Found once, the program need not be looked for along the whole path each time.
             found = shutil.which(words[0]) if template and template.has_fixed_program else None
-            with closing(_Runner(io, decoding, found)) as runner, suppress(EndOfFile):
+            copies = shared_by_copies(io, _Copies)
+            with (
+                closing(_Runner(io, decoding, found)) as runner,
+                copies.at_work(io),
+                suppress(EndOfFile),
+            ):
                 if place.first:
                     await runner.run(words, wait=0)
                 async for record in io:
@@ -110,6 +116,7 @@ def command(
                         template.arguments(_as_argument(record)) if template else _arguments(record)
                     )
             if runner.failure is not None:
+                await copies.wait(io)  # The failure would end their commands.
                 raise runner.failure
 
         return run
@@ -120,6 +127,28 @@ def command(
 @builtin("command", inputs=0, in_specs=False)
 def _response(blocks: AsyncGenerator[list[str], None]) -> Source[str]:
     return Source(lambda io: blocks, asynchronous=True, blocks=True)
+
+
+class _Copies:
+    """Those of one `command` stage, in a pool, that may still run a command."""
+
+    def __init__(self) -> None:
+        self._working: list[IO[Any, Any]] = []
+        self._ended = Bell(self._working.copy)
+
+    @contextmanager
+    def at_work(self, io: IO[Any, Any]) -> Iterator[None]:
+        self._working.append(io)
+        try:
+            yield
+        finally:
+            self._working.remove(io)
+            self._ended.ring()
+
+    async def wait(self, io: IO[Any, Any]) -> None:
+        with suppress(EndOfFile):
+            while self._working:
+                await io.wait(self._ended)
 
 
 class _Runner:
