@@ -14,7 +14,6 @@ class Tally:
         self.retries = 0  # calls
         self.retrying = 0  # records, now
         self.skipped = 0  # records that an earlier run had finished
-        self.left = 0  # records that a later run is to take
         self.looped = 0  # records that `recurse` has begun, which are the job's real work
         self._kept: dict[Callable[[], int], None] = {}
 

@@ -69,12 +69,10 @@ class FlowProgram:
 
     Attributes:
         cut_by: The signal that has ended the input before its true end, if any.
-        has_left_input: Whether a checkpoint has left a half-written line for the next run.
     """
 
     def __init__(self, flow: Flow[Any, Any], grace: float, oversight: "Oversight | None") -> None:
         self.cut_by: int | None = None
-        self.has_left_input = False
         self._flow, self._grace, self._oversight = flow, grace, oversight
         self._has_endless_source = any(map(_is_endless, flow.graph.nodes))
         self._terminal = Terminal()
@@ -105,7 +103,6 @@ class FlowProgram:
                 while isinstance(first, BaseExceptionGroup):
                     first = first.exceptions[0]
                 raise first from None
-        self.has_left_input = any(tally.left for tally in running._engine.tallies.values())
 
     async def _wait(self) -> None:
         if (oversight := self._oversight) is None:

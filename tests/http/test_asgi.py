@@ -616,3 +616,32 @@ async def test_a_task_factory_that_raises_fails_only_that_request():
         asyncio.get_running_loop().set_task_factory(refuse_once)
         assert [(await client.ask()).status for _ in range(2)] == [500, 200]
         gc.collect()
+
+
+@pytest.mark.parametrize("piece", [b"x", b"x" * 100_000], ids=["quick", "congested"])
+async def test_starlette_closes_its_generator_as_soon_as_the_client_has_left(piece, monkeypatch):
+    from starlette.responses import StreamingResponse
+
+    monkeypatch.setattr("pipeflow.servers.http.apps.asgi.SENDS_PER_TURN", 1)
+    monkeypatch.setattr("pipeflow.servers.http.apps.asgi._SPARED", 0.9)
+    kept, closed = [], []
+
+    async def body():
+        try:
+            while True:
+                for _ in range(20):
+                    yield piece
+                await anyio.sleep(0.001)
+        finally:
+            closed.append(None)
+
+    async def app(scope, receive, send):
+        kept.append(response := StreamingResponse(body()))  # as a cycle of references would
+        await response(scope, receive, send)
+
+    async with serving(app=app) as server:
+        for count in range(1, 6):
+            async with connected(server) as client:
+                client.send(request())
+                await client.head()
+            await until(lambda count=count: len(closed) == count)

@@ -2,6 +2,7 @@
 
 import errno
 import io
+import mmap
 import os
 import stat
 import sys
@@ -309,6 +310,38 @@ async def test_a_full_disk_fails_the_receipts_and_leaves_no_half_line(folder, si
         await (with_receipts(["first"], settled.append) | sink).run()
     assert isinstance(settled[0].error, pf.StageError)
     assert (names_in(folder), (folder / "f").read_text()) == (["f"], "old\n")
+
+
+KILLED_IN_A_WRITE = """
+import mmap, os, sys
+import pipeflow as pf
+from pipeflow.stages.files import extension
+
+def tear(descriptor, data):
+    os.write(descriptor, data[: mmap.PAGESIZE - os.fstat(descriptor).st_size])
+    os.kill(os.getpid(), 9)
+
+extension.write_all = tear
+(pf.source([os.urandom(4 * mmap.PAGESIZE).hex()]) | f">> {sys.argv[1]}").run_sync()
+"""
+
+
+@pytest.mark.parametrize(("name", "between"), [("f", b""), ("f.gz", b""), ("f", b"other\n")])
+async def test_the_next_append_removes_a_batch_that_a_kill_has_cut(folder, name, between):
+    await pf.pipe(f"literal old| >> {name}").run()
+    try:
+        os.setxattr(name, "user.test", b"")
+    except (AttributeError, OSError):
+        pytest.skip("this file system has no extended attributes")
+    await anyio.run_process([sys.executable, "-c", KILLED_IN_A_WRITE, name], check=False)
+    assert (folder / name).stat().st_size == mmap.PAGESIZE
+    with (folder / name).open("ab") as file:
+        file.write(between)
+    await pf.pipe(f"literal new| >> {name}").run()
+    first, *others, last = await pf.pipe(f"< {name}").collect()
+    assert (first, last) == ("old", "new")
+    assert [line[-5:] for line in others] == between.decode().split()
+    assert not any("pipeflow" in each for each in os.listxattr(name))
 
 
 def test_an_endless_source_of_receipts_cannot_feed_a_replacement():

@@ -6,8 +6,10 @@ import stat
 import sys
 from pathlib import Path
 
+from .torn_writes import ATTRIBUTE
+
 # These vouch for the old content, and writing to a file voids them.
-_OF_CONTENT = {"security.capability", "security.ima", "security.evm"}
+_OF_CONTENT = {"security.capability", "security.ima", "security.evm", ATTRIBUTE}
 
 
 def copy_access(old: Path, new: int) -> bool:

@@ -20,6 +20,7 @@ from .in_place import refuse_partial
 from .lines import refuse_other_data
 from .reading import BLOCK
 from .targets import NEW_FILE, Encoder, write_all
+from .torn_writes import noting_write, undo_torn_write
 from .writing import Target
 
 _SAMPLE = 4096  # bytes in which a line is likely to end
@@ -91,9 +92,12 @@ class Extension(Target):
         refuse_partial(str(self._path))
         # Opened afresh: the file may have been rotated or replaced since the last batch.
         with FileIO(self._path, "a+" if os.access(self._path, os.R_OK) else "a") as file:
+            undo_torn_write(file.fileno())
             status = os.fstat(file.fileno())
             try:
-                write_all(file.fileno(), self._continuation(file, status, text))
+                data = self._continuation(file, status, text)
+                with noting_write(file.fileno(), status.st_size, len(data)):
+                    write_all(file.fileno(), data)
             except OSError:
                 with suppress(OSError):
                     file.truncate(status.st_size)  # a full disk is to leave no half line

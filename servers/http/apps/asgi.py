@@ -6,7 +6,7 @@ from time import monotonic
 from typing import Any
 from urllib.parse import quote
 
-from anyio.lowlevel import checkpoint
+from anyio.lowlevel import cancel_shielded_checkpoint, checkpoint
 
 from pipeflow.extend import Error, Logger, is_interruption
 
@@ -22,6 +22,7 @@ from .tls import tls_extension
 log = Logger("pipeflow.http")
 
 _PATIENCE = 1.0
+_SPARED = 0.1  # seconds for a cancellation to meet the app in a wait of its own
 _START, _BODY, _TRAILERS = "http.response.start", "http.response.body", "http.response.trailers"
 _PATHSEND = "http.response.pathsend"
 _NOTHING = ""
@@ -245,10 +246,17 @@ class AppCall:
     async def _keep_pace(self) -> None:
         request = self._request
         connection, self._sends_left = request._connection, SENDS_PER_TURN
-        await connection.drain(request)
-        if request is not connection.request:
-            # `receive` tells of this. An app that streams on without asking is stopped.
-            self._gone_since = self._gone_since or monotonic()
-            if monotonic() - self._gone_since > _PATIENCE:
-                raise Disconnected("the client has disconnected")
-        await checkpoint()
+        if request is connection.request:
+            self._is_sending = True
+            try:
+                await connection.drain(request)
+                await checkpoint()
+            finally:
+                self._is_sending = False
+            return
+        # `receive` tells that the client has left. An app that streams on regardless is stopped.
+        self._gone_since = self._gone_since or monotonic()
+        if (seconds := monotonic() - self._gone_since) > _PATIENCE:
+            raise Disconnected("the client has disconnected")
+        # Cancelled here, Starlette would leave its generator open until garbage is next collected.
+        await (cancel_shielded_checkpoint() if seconds < _SPARED else checkpoint())
