@@ -45,7 +45,8 @@ def specification_errors() -> Iterator[None]:
     except SpecError as error:
         raise BadSpecification(str(error)) from error
     except ModuleNotFoundError as error:
-        if error.name != "coredis":  # an extra, whose stages say how to install it
+        # The stages of these extras say how to install them.
+        if error.name not in ("hiredis", "pika", "confluent_kafka"):
             raise
         raise BadSpecification(str(error)) from error
 

@@ -1,4 +1,4 @@
-"""The stages from the command line, their operands, and life without coredis."""
+"""The stages from the command line, their operands, and life without hiredis."""
 
 import os
 import signal
@@ -10,8 +10,8 @@ from support.processes import served, wait_until
 
 import pipeflow as pf
 
-WITHOUT_COREDIS = (
-    "import sys; sys.modules['coredis'] = None; from pipeflow.cli.main import main; main()"
+WITHOUT_HIREDIS = (
+    "import sys; sys.modules['hiredis'] = None; from pipeflow.cli.main import main; main()"
 )
 
 
@@ -94,20 +94,30 @@ def test_a_bad_operand_is_refused_before_anything_runs(operands, words):
         pf.pipe(f"redisread redis://127.0.0.1:1 jobs g {operands} | console")
 
 
-def test_coredis_is_imported_only_by_a_use_of_the_stages():
+def test_hiredis_is_imported_only_by_a_use_of_the_stages():
     script = """
 import sys, pipeflow as pf, pipeflow.extend
 list(pf.extend.Registry())
-assert "coredis" not in sys.modules
+assert "hiredis" not in sys.modules
 pf.stages.redisappend("redis://127.0.0.1:1", "jobs")
-assert "coredis" in sys.modules
+assert "hiredis" in sys.modules
 """
     assert python("-c", script).stderr == ""
 
 
-def test_without_coredis_one_line_says_how_to_install_it():
-    done = python("-c", WITHOUT_COREDIS, "run", "literal a | redisappend redis://127.0.0.1:1 jobs")
+@pytest.mark.parametrize(
+    ("module", "stage"),
+    [("pika", "amqpwrite amqp://127.0.0.1:1"), ("confluent_kafka", "kafkawrite 127.0.0.1:1")],
+)
+def test_the_other_brokers_extras_are_named_in_one_line_too(module, stage):
+    done = python("-c", WITHOUT_HIREDIS.replace("hiredis", module), "run", f"literal a| {stage} q")
+    [line] = done.stderr.splitlines()
+    assert "pip install" in line
+
+
+def test_without_hiredis_one_line_says_how_to_install_it():
+    done = python("-c", WITHOUT_HIREDIS, "run", "literal a | redisappend redis://127.0.0.1:1 jobs")
     [line] = done.stderr.splitlines()
     assert done.returncode != 0
     assert "pip install '.[redis]'" in line
-    assert "REDISREAD" in python("-c", WITHOUT_COREDIS, "help", "redisread").stdout
+    assert "REDISREAD" in python("-c", WITHOUT_HIREDIS, "help", "redisread").stdout

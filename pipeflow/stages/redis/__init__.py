@@ -79,7 +79,7 @@ def redisread(
     if not 0.1 <= claim_after <= 86_400:
         raise ValueError("give a claim_after from 0.1 to 86,400 seconds")
     given = {"stream": stream, "group": group, "consumer": consumer, "field": field, "dead": dead}
-    check_broker_stage("coredis", "redis", timeout, **given)
+    check_broker_stage("hiredis", "redis", timeout, **given)
     from ...extend import consume
     from .group import Names
     from .reading import StreamSubscription
@@ -120,7 +120,7 @@ def redisappend(
     server, encode = server_at(url, tls), codec_of(codec).encode
     if not (spare if maxlen is None else 1 <= maxlen < 2**53):
         raise ValueError("maxlen must be at least 1, and spare=no needs it")
-    check_broker_stage("coredis", "redis", timeout, stream=stream, field=field)
+    check_broker_stage("hiredis", "redis", timeout, stream=stream, field=field)
     from ...extend import publish
     from .appending import Appender, Settings
 

@@ -1,9 +1,8 @@
-"""Commands as bytes, and bytes as replies. Only this module imports coredis, for its parser."""
+"""Commands as bytes, and bytes as replies. Only this module imports hiredis."""
 
 from typing import Any, Final
 
-from coredis.exceptions import InvalidResponse
-from coredis.parser import NotEnoughData, Parser
+import hiredis
 
 Argument = bytes | str | int
 
@@ -19,28 +18,20 @@ class NotRedis(Exception):
 
 
 def pack(words: tuple[Argument, ...]) -> bytes:
-    encoded = [word if isinstance(word, bytes) else str(word).encode() for word in words]
-    strings = [b"$%d\r\n%b\r\n" % (len(word), word) for word in encoded]
-    return b"".join([b"*%d\r\n" % len(words), *strings])
+    return hiredis.pack_command(words)  # type: ignore[arg-type, no-any-return]  # its stub is wrong
 
 
 class Reply:
     """One reply, as its bytes arrive."""
 
     def __init__(self) -> None:
-        self._parser = Parser()
-        self._start = b""  # the parser would take an error's code off it
+        self._reader = hiredis.Reader(
+            protocolError=NotRedis, replyError=Refusal, notEnoughData=INCOMPLETE
+        )
 
     def feed(self, data: bytes) -> Any:
         """Returns the reply, or `INCOMPLETE`."""
-        self._start = self._start + data if self._start.startswith(b"-") else self._start or data
-        self._parser.feed(data)
-        try:
-            parsed = self._parser.parse()
-        except (InvalidResponse, ValueError):
-            raise NotRedis from None
-        if isinstance(parsed, NotEnoughData):
-            return INCOMPLETE
-        if self._start.startswith(b"-"):
-            raise Refusal(self._start[1:-2].decode(errors="replace"))
-        return parsed[1]
+        self._reader.feed(data)
+        if isinstance(reply := self._reader.gets(), Refusal):
+            raise reply
+        return reply
