@@ -86,9 +86,12 @@ async def test_a_stage_that_is_running_shows_the_line_that_it_runs(plain):
 async def test_a_large_pool_takes_few_lines_and_shows_where_its_processes_are(process):
     flow = pf.source(range(1000)) | pf.pool(process, 200)
 
-    dump, _ = await dump_of(flow, "more like that one")
+    async with flow.start() as run:
+        await until(lambda: "(200 in" in (dump := pf.jeremy(run)) and "in hang" in dump)
+        dump = pf.jeremy(run)
+        run.cancel()
 
-    assert "in hang" in dump
+    assert "more like that one" in dump
     assert len(dump.splitlines()) < 60
 
 

@@ -34,6 +34,7 @@ def test_json_lines_may_be_blank_indented_or_bytes():
     ("spec", "records", "reason"),
     [
         ("fromjson", ["1", "", "{"], "line 3 is not one JSON value"),
+        ("fromjson", ['"a'], "string starting at column 1"),
         ("fromjson", ["1 2"], "line 1 .*Extra data"),
         ("tojson", [float("nan")], "not JSON compliant"),
         ("fromcsv", ["a,b", "1,2", "1,2,3"], "line 3 has 3 fields, but the header has 2"),

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from math import inf
 from typing import Any, Final, Literal, NamedTuple
 
 from ...core.dispatcher import PARKED
@@ -16,6 +17,7 @@ from ..drawing.diagram import Arrow, Box, Diagram, End, Group
 
 MAX_STAGES: Final = 100
 _MOST_EVENTS_TOLD: Final = 6
+_EVENTS_PER_SLICE: Final = 500
 
 Kind = Literal["unstarted", "ready", "reading", "writing", "outside", "waiting", "ended"]
 LinkState = Literal["record", "wanted"]
@@ -95,6 +97,7 @@ class _Recorder(Watcher):
         self._newcomers: set[Stage] = set()
         self._deeds: list[str] = []
         self._last_told: Any = EMPTY
+        self._events = 0
         self._away: set[Stage] = set()  # awaiting something other than `io`
 
     def close(self, caption: str, report: str = "") -> Recording:
@@ -104,6 +107,8 @@ class _Recorder(Watcher):
         return Recording(self._diagram, [*self._frames, ending])
 
     def began(self, stage: Stage) -> None:
+        # Slices that the clock ended would give other steps on a busy machine.
+        stage.dispatcher.slice_length = stage.dispatcher.slice_end = inf
         if is_helper(stage):
             return
         depth, name = stage.pipeline.depth, title(stage.node)
@@ -120,6 +125,9 @@ class _Recorder(Watcher):
             self._frames.append(self._frame("Every stage is ready to start.", None))
 
     def event(self, stage: Stage, event: Event, stream: int, record: Any = EMPTY) -> None:
+        self._events += 1
+        if not self._events % _EVENTS_PER_SLICE:
+            stage.dispatcher.slice_end = 0.0
         if len(self._deeds) < _MOST_EVENTS_TOLD:
             self._deeds.append(
                 _DEEDS[event].format(
@@ -140,6 +148,7 @@ class _Recorder(Watcher):
         if len(self._frames) > self._steps:
             self.stopped = f"The run was stopped here, after {self._steps:,} steps."
         if self.stopped:
+            run.dispatcher.slice_end = 0.0
             run.dispatcher.loop.soon(run.cancel)
             return
         if (box := self._boxes.get(stage)) is None:

@@ -71,7 +71,9 @@ def json_parser(
         try:
             return (json.loads(line, parse_float=_number),)
         except json.JSONDecodeError as error:
-            fault = f"is not one JSON value: {error.msg} at column {error.colno}"
+            fault = (
+                f"is not one JSON value: {error.msg.removesuffix(' at')} at column {error.colno}"
+            )
             if is_first and error.doc.lstrip()[:1] in "[{" and error.doc.rstrip()[-1] in "[{,":
                 # No row of such a file is good, although some of its lines are JSON.
                 raise ValueError(
