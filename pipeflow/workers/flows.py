@@ -109,9 +109,14 @@ class FlowProgram:
             systemd.ready()
             await self._running.wait()
             return
-        if oversight.supervisor is not None:
-            with anyio.move_on_after(PROBATION):
-                await self._running.wait()
+        if (supervisor := oversight.supervisor) is not None:
+            supervisor.say("began")
+            try:
+                with anyio.move_on_after(PROBATION):
+                    await self._running.wait()
+            except Exception:
+                supervisor.say("failed")
+                raise
         oversight.ready()
         await self._running.wait()
         if not self._signalled:

@@ -30,6 +30,7 @@ from .worker import Command, Worker
 log = Logger("pipeflow.workers")
 
 START_TIMEOUT = 120.0
+SLOW_START = 5.0  # seconds, after which a SIGHUP does not wait for a worker that is starting
 MAX_FAILED_STARTS = 5
 MAX_BACKOFF = 5.0
 STEADY_AFTER = 10.0
@@ -83,6 +84,11 @@ class _Supervised:
     @property
     def serving(self) -> bool:
         return self.started and not self.dismissed
+
+    @property
+    def could_start(self) -> bool:
+        """Also if it died at work before it was ready, which one message can bring about."""
+        return self.started or (self.child.began and not self.child.failed)
 
 
 class Supervisor:
@@ -207,8 +213,10 @@ class Supervisor:
                 worker.child.kill()
             elif worker.serving:
                 self._check(worker)
-            elif self._options.reload and not worker.dismissed and worker.version < self._version:
-                self._abandon_start(worker)
+            elif not worker.dismissed and worker.version < self._version:
+                is_slow = now - (worker.kill_at - START_TIMEOUT) >= SLOW_START
+                if self._options.reload or is_slow:
+                    self._abandon_start(worker)
         attended = {w.slot for w in self._workers if w.serving and w.child.silence < LATE_AFTER}
         unattended = sum(1 << slot.number for slot in self._slots if slot not in attended)
         for worker in self._workers:
@@ -246,7 +254,7 @@ class Supervisor:
         if worker is self._successor:
             self._successor = None
         else:
-            worker.slot.worker = None
+            self._vacate(worker.slot)
 
     def _fill_slots(self, now: float) -> None:
         for slot in self._slots:
@@ -333,7 +341,8 @@ class Supervisor:
         self._workers.remove(worker)
         status = child.process.returncode
         if worker.dismissed:
-            if status > 0 and (child.finished or self._stopping):
+            has_worked = worker.started or child.began
+            if status > 0 and (child.finished or (self._stopping and has_worked)):
                 self._status = self._status or status
             if child.finished and self._options.reload and not self._stopping:
                 log.info("finished: waiting for a change", status=status)
@@ -346,19 +355,22 @@ class Supervisor:
         elif not worker.started and self._options.reload:
             log.error("worker cannot start: waiting for a change", **child.fields, status=status)
             slot.worker = None
-        elif not worker.started and (
-            not self._started or slot.failed_starts + 1 >= MAX_FAILED_STARTS
-        ):
+        elif not worker.could_start and self._is_hopeless(slot):
             log.error("worker cannot start", **child.fields, status=status)
             self._status = max(status, 1)
             self._stop()
         else:
-            slot.failed_starts += not worker.started
+            slot.failed_starts += not worker.could_start
             steady = time.monotonic() - child.ready_at > STEADY_AFTER
             slot.deaths = 0 if steady else slot.deaths + 1
             delay = _RESTARTS.pause(slot.deaths + 1)
             log.error("worker died", **child.fields, status=status, replace_in=delay)
             self._vacate(slot, delay)
+
+    def _is_hopeless(self, slot: _Slot) -> bool:
+        """Whether a start that has just failed is to end the command."""
+        any_serves = any(worker.serving for worker in self._workers)
+        return not self._started or (slot.failed_starts + 1 >= MAX_FAILED_STARTS and not any_serves)
 
     def _keep_old_workers(self, version: int) -> None:
         """Give up on this version, and try recycling again only after another share of requests."""

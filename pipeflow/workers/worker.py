@@ -1,7 +1,8 @@
 """A worker as its supervisor sees it, and the supervisor as a worker sees it.
 
 They exchange lines of text over a socket. A worker says `ready`, and at the end `finished` or
-`leaving`. In between, the supervisor keeps asking it one question at a time, and the worker's event
+`leaving`. One that takes work before it is ready says `began`, and `failed` if that ends in an
+error. Once it is ready, the supervisor keeps asking it one question at a time, and its event
 loop answers, which shows that it runs. The question names the listening sockets that nobody is
 attending to, as a bit for each worker number. The answer is `served` and a count. The supervisor
 may also say `recycle`, which is a SIGHUP that is in no hurry. A worker that must not run beside
@@ -73,6 +74,7 @@ class Worker:
                     cwd=command.directory,
                     env={
                         **command.environment,
+                        "PIPEFLOW_WORKER_NUMBER": str(number),
                         _VARIABLE: description,
                         _SOCKETS: json.dumps(listening),
                     },
@@ -86,7 +88,7 @@ class Worker:
         self.number = number
         self.fields = {"worker": number, "pid": self.process.pid}
         self.ready_at = inf
-        self.finished = self.leaving = self.awaits_turn = False
+        self.began = self.failed = self.finished = self.leaving = self.awaits_turn = False
         self.served = 0
         self.silence = 0.0  # seconds for which the last question has gone unanswered
         self.stack: list[FrameSummary] | None = None
@@ -130,6 +132,8 @@ class Worker:
             elif (frame := _FRAME.fullmatch(line)) and self.stack is not None:
                 checkcache(frame[1])
                 self.stack.insert(0, FrameSummary(frame[1], int(frame[2]), frame[3]))
+            self.began |= line == "began"
+            self.failed |= line == "failed"
             self.finished |= line == "finished" and not self.leaving
             self.leaving |= line == "leaving"
         return bool(data)

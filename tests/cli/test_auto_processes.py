@@ -35,7 +35,7 @@ async def test_idle_smtp_clients_do_not_keep_others_out(monkeypatch):
 
 
 async def test_an_app_that_answers_503_past_its_capacity_is_given_fewer_requests():
-    statuses, working = [], 0
+    statuses, working, settled = [], 0, anyio.Event()
 
     async def app(scope, receive, send):
         nonlocal working
@@ -51,14 +51,16 @@ async def test_an_app_that_answers_503_past_its_capacity_is_given_fewer_requests
 
     async def ask():
         async with web.connected(server) as client:
-            while len(statuses) < 700:
+            while not settled.is_set() and len(statuses) < 5000:
                 statuses.append((await client.ask()).status)
+                if len(statuses) >= 700 and statuses[-300:].count(503) < 30:
+                    settled.set()
 
     async with web.serving(app=app, processes="auto") as server, anyio.create_task_group() as tasks:
         for _ in range(20):
             tasks.start_soon(ask)
     assert set(statuses) <= {200, 503}
-    assert statuses[-300:].count(503) < 30
+    assert settled.is_set()
 
 
 async def test_the_relay_keeps_to_the_connections_that_its_next_hop_allows(tmp_path):

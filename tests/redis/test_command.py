@@ -52,6 +52,19 @@ def test_workers_share_a_stream_through_a_deploy_and_do_each_entry_once(server, 
     assert (sorted(out.read_text().split()), server.consumers()) == (sorted(entries), [])
 
 
+def test_workers_do_not_share_a_fixed_name(server, tmp_path):
+    spec = f"redisread {server.url} jobs g mine | >> {tmp_path / 'out'}"
+    with served("run", spec, "--workers", 2) as command:
+        names = {f"mine-{event['pid']}" for event in command.logged("worker started")}
+
+        def have_both_read():
+            server.add("a")
+            return len(server.consumers()) == 2
+
+        wait_until(have_both_read)
+        assert set(server.consumers()) == names
+
+
 def test_sigterm_finishes_the_entry_in_hand(server, tmp_path):
     begun, go = tmp_path / "begun", tmp_path / "go"
     os.mkfifo(go)

@@ -37,6 +37,8 @@ async def three():
         note("events", "ended", os.getpid())
 
 def handle(message):
+    if message == "killer":
+        os._exit(1)
     note("done", message, "VERSION")
 
 def refuse(message):
@@ -200,6 +202,14 @@ def test_a_run_with_an_admin_port_and_no_workers_is_still_cancelled_by_ctrl_c(jo
         run.process.send_signal(signal.SIGINT)
         assert run.wait() == 130
     assert (job.lines("done"), len(run.lines)) == ([], len(run.events))
+
+
+def test_a_worker_that_its_first_message_kills_is_replaced(job):
+    (job.folder / "queue" / "killer").touch()
+    with job.run("job:worker", "--workers=2") as run:
+        assert len(run.logged("worker died")) == 1
+        job.send(1)
+        assert run.stop() == 0
 
 
 def test_a_killed_worker_is_replaced(job):

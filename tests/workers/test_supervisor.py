@@ -177,6 +177,45 @@ def test_sighup_with_broken_code_keeps_the_old_workers(app):
         assert {who(server.port)[0] for _ in range(40)} == set(pids(server))
 
 
+def test_replacements_that_cannot_start_do_not_stop_a_worker_that_serves(app):
+    program = after("supervisor._RESTARTS = supervisor.Retry(delay=0.001, jitter=False)")
+    with workers(app, program=program) as server:
+        app.write_text("import os; os._exit(7)")
+        os.kill(pids(server)[0], signal.SIGKILL)
+        server.wait_for("worker died", count=7)
+        assert {who(server.port)[0] for _ in range(10)} == {pids(server)[1]}
+        app.write_text(APP.replace("VERSION", "new"))
+        server.wait_for("worker started", count=3)
+        assert server.stop() == 0
+
+
+HANGS = """
+import signal, sys
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+print('{"event": "hanging"}', file=sys.stderr)
+signal.pause()
+"""
+
+
+def test_a_second_sighup_gives_up_a_worker_whose_start_hangs(app):
+    with workers(app, count=1, program=after("supervisor.SLOW_START = 0.2")) as server:
+        app.write_text(HANGS)
+        server.process.send_signal(signal.SIGHUP)
+        server.wait_for("hanging")
+        app.write_text(APP.replace("VERSION", "new"))
+        server.process.send_signal(signal.SIGHUP)
+        server.wait_for("workers replaced")
+        wait_until(lambda: who(server.port)[1] == "new")
+
+
+def test_a_worker_that_was_still_starting_does_not_spoil_a_clean_stop(app):
+    with workers(app, count=1) as server:
+        app.write_text(HANGS)
+        server.process.send_signal(signal.SIGHUP)
+        server.wait_for("hanging")
+        assert server.stop() == 0
+
+
 def test_no_worker_outlives_a_killed_supervisor_even_with_its_loop_blocked(app):
     with workers(app) as server, busy_client(server.port, b"block\n"):
         server.process.kill()

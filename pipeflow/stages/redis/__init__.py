@@ -86,6 +86,8 @@ def redisread(
 
     # Unique, since workers and machines run the same command line.
     name = consumer or f"{os.uname().nodename}-{os.getpid()}-{os.urandom(4).hex()}"
+    if consumer and "PIPEFLOW_WORKER_NUMBER" in os.environ:
+        name += f"-{os.getpid()}"  # not the number, which a worker shares with its successor
     names = Names(stream, group, name, dead)
     return consume(
         lambda: StreamSubscription(server, names, field, start, claim_after, timeout), delivery
