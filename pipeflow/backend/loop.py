@@ -9,20 +9,35 @@ from typing import Any, Final, Protocol, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+
+class Marks:
+    """Functions that are to be marked for trio, which may be imported before them or after."""
+
+    def __init__(self) -> None:
+        self._waiting: list[Callable[..., Any]] = []
+        self.add: Callable[[Callable[..., Any]], object] = self._waiting.append
+
+    def apply(self, mark: Callable[[Callable[..., Any]], object]) -> None:
+        self.add = mark
+        for function in self._waiting:
+            mark(function)
+
+
 # On trio, Ctrl-C waits for the first kind of function to return, and interrupts the second kind.
-PROTECTED: Final[list[Callable[..., Any]]] = []
-INTERRUPTIBLE: Final[list[Callable[..., Any]]] = []
+PROTECTED: Final = Marks()
+INTERRUPTIBLE: Final = Marks()
 
 
 def protected(function: F) -> F:
     """Also for a class, and then for each method that is not `interruptible`."""
     members = vars(function).values() if isinstance(function, type) else [function]
-    PROTECTED.extend(filter(isfunction, members))
+    for member in filter(isfunction, members):
+        PROTECTED.add(member)
     return function
 
 
 def interruptible(function: F) -> F:
-    INTERRUPTIBLE.append(function)
+    INTERRUPTIBLE.add(function)
     return function
 
 

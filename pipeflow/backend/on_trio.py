@@ -12,10 +12,8 @@ from trio.lowlevel import Abort, Task, reschedule, wait_task_rescheduled
 from . import handoff_trio
 from .loop import INTERRUPTIBLE, PROTECTED, Host, Hosted, Sleeping, Timer, debugger_attached
 
-for function in PROTECTED:
-    trio.lowlevel.enable_ki_protection(function)
-for function in INTERRUPTIBLE:
-    trio.lowlevel.disable_ki_protection(function)
+PROTECTED.apply(trio.lowlevel.enable_ki_protection)
+INTERRUPTIBLE.apply(trio.lowlevel.disable_ki_protection)
 
 
 class TrioLoop:

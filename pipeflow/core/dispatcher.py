@@ -30,6 +30,7 @@ from ..backend.loop import Loop, protected
 SLICE: Final = 0.001
 MAX_DEPTH: Final = 24  # of steps within steps
 _STEPS_PER_GLANCE: Final = 8  # at the clock
+_WORK_PER_SLICE: Final = 500  # where no clock ends it
 PARKED: Final = object()
 
 
@@ -99,6 +100,13 @@ class Dispatcher:
         self._first_depth = 0 if nests else MAX_DEPTH
         self._thread = _threads.this
         self._resting: list[Steppable] = []
+        self._work = 0
+
+    def count_work(self) -> None:
+        """End the slice after so many calls, which unlike the clock is the same in every run."""
+        self._work += 1
+        if not self._work % _WORK_PER_SLICE:
+            self.slice_end = 0.0
 
     def schedule(self) -> None:
         self.idle = False

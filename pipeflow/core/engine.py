@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from dataclasses import dataclass
+from math import inf
 from typing import Any, Final
 
 import anyio
@@ -40,6 +41,7 @@ class Mode:
     step: bool = True
     hand_off: bool = True
     patient: bool = True  # watch a stall among users' stages for a moment, before raising it
+    by_clock: bool = True  # else a tool ends the slices, with `count_work`, so that runs repeat
     io: Callable[[Stage], IO[Any, Any]] = IO
     queue: Callable[[], deque[Stage]] = deque
 
@@ -69,6 +71,8 @@ class Engine:
         self.context = copy_context()
         loop = running_loop(self.context, self.cancel)
         self.dispatcher = Dispatcher(loop, mode.queue(), self, nests=mode.fuse)
+        if not mode.by_clock:
+            self.dispatcher.slice_length = inf
         self.root = Subpipeline(self, None, None)
         self.pools: list[Any] = []  # each has a `size` and an `idle` count, for metrics
         self.sized: dict[Stage, Any] = {}  # pools that size themselves: each has a `reason` too

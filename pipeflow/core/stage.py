@@ -394,6 +394,12 @@ class Stage(Waiter):
             # Shielded, or in a task that is not ours. An end of file would pass for completion.
             raise Unfinished("the pipeline was cancelled")
 
+    @property
+    def is_helper(self) -> bool:
+        """Whether it has no streams, and only works for the stage of its name that started it."""
+        declaration = self.node.call.declaration
+        return bool(self.pipeline.depth) and declaration.inputs == declaration.outputs == 0
+
     async def let_loop_run(self) -> None:
         """Let the event loop run, if it has not for a while."""
         dispatcher = self.dispatcher

@@ -8,7 +8,7 @@ from ..core.dispatcher import PARKED
 from ..core.stage import Stage
 from ..core.states import counts_of
 from ..graph.declaration import DISCARD, PASS
-from ._watching import Watcher, is_helper
+from ._watching import Watcher
 from ._words import clip, title
 
 
@@ -46,7 +46,7 @@ class Profile(Watcher):
     def began(self, stage: Stage) -> None:
         if stage.node.call is not DISCARD and stage.node.call is not PASS:
             name = title(stage.node)
-            if is_helper(stage):
+            if stage.is_helper:
                 row = next((row for row in self._rows.values() if row.name == name), None)
                 if row is not None:
                     self._row_of[stage] = row

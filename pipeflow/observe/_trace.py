@@ -6,7 +6,7 @@ from ..core.link import EMPTY
 from ..core.stage import Stage
 from ..graph.declaration import DISCARD
 from ..log import Logger
-from ._watching import Event, Watcher, is_helper
+from ._watching import Event, Watcher
 from ._words import brief, title
 
 log = Logger("pipeflow.trace")
@@ -23,7 +23,7 @@ class Trace(Watcher):
         self._started = 0
 
     def began(self, stage: Stage) -> None:
-        if stage.node.call is not DISCARD and not is_helper(stage):
+        if stage.node.call is not DISCARD and not stage.is_helper:
             self._started += 1
             self._names[stage] = {"stage": title(stage.node), "number": self._started}
 

@@ -55,12 +55,6 @@ def watch(*watchers: Watcher, plain: bool = False, patient: bool = True) -> Mode
     )
 
 
-def is_helper(stage: Stage) -> bool:
-    """Whether it has no streams, and only works for the stage of its name that started it."""
-    declaration = stage.node.call.declaration
-    return bool(stage.pipeline.depth) and declaration.inputs == declaration.outputs == 0
-
-
 class Steps(Coroutine[Any, Any, None], Generator[Any, Any, None]):
     """A stage's coroutine, with the watchers told before and after each of its steps."""
 

@@ -131,6 +131,7 @@ class _Shuffled(deque[Stage]):
                 self._ranks[stage] = self.random.random()
         stage = min(self, key=self._ranks.__getitem__)
         self.remove(stage)
+        stage.dispatcher.count_work()
         if len(self.steps) < _STEPS_KEPT:
             self.steps.append(stage.name)
         return stage
@@ -181,7 +182,9 @@ async def _run(flow: Flow[Any, Any], seed: int) -> Order:
     queue = _Shuffled(seed)
     try:
         records = await flow.collect(
-            plain=Mode(fuse=False, patient=False, io=_Preemptible, queue=lambda: queue)
+            plain=Mode(
+                fuse=False, patient=False, by_clock=False, io=_Preemptible, queue=lambda: queue
+            )
         )
     except (StageError, Stalled) as error:
         return Order(seed, queue.steps, None, error)

@@ -1,6 +1,8 @@
 """The delivery policy that all brokers share, on a broker that is only a list."""
 
 import random
+import signal
+import sys
 from collections import Counter
 from contextlib import nullcontext, suppress
 from itertools import islice, takewhile
@@ -8,6 +10,7 @@ from itertools import islice, takewhile
 import anyio
 import httpx
 import pytest
+from support.effort import stride
 from support.sockets import until
 
 import pipeflow as pf
@@ -481,3 +484,82 @@ def test_json_may_have_blanks_around_it_but_nothing_else(data):
     assert decode(data) == {"a": 1}
     with pytest.raises(ValueError, match="Extra data"):
         decode(data + b"x")
+
+
+@pf.stage(delay=pf.Delay.NONE)
+async def holding_all(io):
+    async for record in io:
+        await io.output(record, holds=[])
+        io.hold()
+
+
+@pytest.mark.parametrize("plain", [False, True])
+@pytest.mark.parametrize(
+    "keeper",
+    [
+        lambda path: pf.map(str) | f"> {path}",
+        lambda path: pf.pool(pf.map(str), 3) | f"> {path}" | "hole",
+        lambda path: pf.tee(pf.map(str) | f"> {path}") | "hole",
+        lambda path: pf.map(refusing({3}), errors=pf.map(str) | f"> {path}") | "hole",
+        lambda path: pf.map(refusing({3}), errors=pf.batch(9) | pf.map(str) | f">> {path}"),
+        lambda path: holding_all() | pf.map(str) | f">> {path}",
+    ],
+)
+async def test_once_ends_although_a_stage_keeps_receipts_until_then(tmp_path, keeper, plain):
+    broker = Memory(5)
+    with anyio.fail_after(10):
+        await (read(broker, once=True) | keeper(tmp_path / "out")).run(plain=plain)
+    assert sorted(broker.acknowledged) == list(range(5))
+    assert "3" in (tmp_path / "out").read_text()
+
+
+async def test_once_waits_for_slow_work_that_fails_and_is_due_again():
+    broker, calls = Memory(2), Counter()
+
+    async def work(number):
+        calls[number] += 1
+        if calls == {0: 1, 1: 1}:
+            await anyio.sleep(0.2)
+            raise ValueError("not yet")
+
+    await (read(broker, once=True) | isolated(work)).run()
+    assert (sorted(broker.acknowledged), calls) == ([0, 1], {0: 1, 1: 2})
+
+
+@pytest.mark.parametrize("library", ["asyncio", "trio"])
+def test_an_interrupt_at_any_line_settles_no_message_twice(library):
+    """A real SIGINT, handled just before each of a sample of the policy's lines."""
+
+    def interrupt_after(lines):
+        broker, done = Memory(10_000), []
+
+        def work(number):
+            refusing({2, 5, 9})(number)
+            done.append(number)
+
+        def trace(frame, event, _):
+            nonlocal lines
+            if "delivery" not in frame.f_code.co_filename:
+                return None
+            lines -= event == "line"
+            if not lines:
+                lines -= 1
+                signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)
+            return trace
+
+        async def main():
+            flow = read(broker, batch=4) | isolated(work)
+            sys.settrace(trace)
+            await flow.run()
+
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                anyio.run(main, backend=library)
+        finally:
+            sys.settrace(None)
+        settled = [*broker.acknowledged, *broker.released, *broker.dead]
+        assert len(settled) == len(set(settled))
+        assert set(broker.acknowledged) <= set(done)
+
+    for lines in range(200, 3000, 7)[:: stride()]:
+        interrupt_after(lines)

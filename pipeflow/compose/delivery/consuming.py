@@ -14,6 +14,7 @@ from typing import Any, Final
 
 import anyio
 
+from ...backend.loop import protected
 from ...core.io import IO
 from ...core.receipts import Receipt
 from ...core.waiting import Bell
@@ -27,6 +28,7 @@ from .metrics import GAUGES, LAG, TOTALS, Series
 from .neighbours import (
     finishes_before_consuming,
     finishes_unprompted,
+    is_at_rest,
     keeps_everything,
     require_reader,
 )
@@ -64,6 +66,7 @@ def consume(subscribe: Callable[[], Subscription], delivery: Delivery) -> Work[A
     return Placed(at)
 
 
+@protected
 class _Consumer:
     def __init__(
         self, io: IO[Any, Any], node: Node, subscription: Subscription, delivery: Delivery
@@ -84,8 +87,9 @@ class _Consumer:
         self._window = Window(io, self._size, self._on_settled)
         self._arrived = Bell()
         self._owed = Nudge()
+        at_rest = partial(is_at_rest, io._stage)
         self._supplier = Supplier(
-            subscription, delivery, ledger, self._arrived.ring, self._owed, self._window
+            subscription, delivery, ledger, self._arrived.ring, self._owed, self._window, at_rest
         )
         self._supplier.can_wait_for_all = delivery.once and finishes_unprompted(node)
         self._caught_up = Bell()

@@ -1,5 +1,7 @@
 """What an acknowledging source must know of the stages after it, and of their failures."""
 
+from ...core.stage import Stage
+from ...core.stalls.analysis import waits_on
 from ...errors import SpecError, StageError
 from ...graph.declaration import DISCARD, Delay
 from ...graph.graph import Node, Port
@@ -18,12 +20,18 @@ def keeps_everything(source: Node) -> bool:
 
 
 def finishes_unprompted(source: Node) -> bool:
-    """Whether each record is sure to be finished without another, or an end of file."""
+    """Whether no later stage declares that it waits for another record before it writes one."""
     return all(
         not any(node.inputs[1:])
         and (node.delay is Delay.NONE if node.call.inner is None else not node.call.inner.delays)
         for node in _downstream(source)
     )
+
+
+def is_at_rest(source: Stage) -> bool:
+    """Whether the other stages all wait, so that what they keep needs more input, or its end."""
+    others = (s for s in source.pipeline.engine.root.all_stages() if not s.is_helper)
+    return all(waits_on(stage) for stage in others if stage is not source)
 
 
 def _downstream(source: Node) -> list[Node]:

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from itertools import islice
-from math import inf
 from time import monotonic
 from typing import Final
 
 import anyio
 
+from ...backend.loop import protected
 from ...core.flushing import FlushRequest, waiting_batches
 from ...core.window import Window
 from ...errors import Unfinished
@@ -28,6 +28,7 @@ _HELD_UP_SECONDS: Final = 60.0
 _PAUSING: Final = Retry(delay=0.25, max_delay=30.0)
 
 
+@protected
 class Supplier:
     """Fills `ledger.fetched` when the stage asks, and calls `wake` if the stage has work to do."""
 
@@ -39,6 +40,7 @@ class Supplier:
         wake: Callable[[], object],
         owed: Nudge,
         window: Window,
+        is_at_rest: Callable[[], bool],
     ) -> None:
         self.scope = anyio.CancelScope()
         self.changed = Nudge()
@@ -50,6 +52,7 @@ class Supplier:
         self._wake = wake
         self._owed = owed
         self._window = window
+        self._is_at_rest = is_at_rest
         self._asked = False
         self._supplied_at = monotonic()
         self._fits = delivery.batch
@@ -162,11 +165,22 @@ class Supplier:
         elif self._delivery.once and not ledger.behind:
             # What is under way may yet fail, and be due again at once.
             if self.can_wait_for_all:
-                await self._until(lambda: ledger.quiet or self._has_work(), inf)
+                await self._until_work_ends()
             elif ledger.failures:
                 await self._until_quiet()
             if not self._has_work():
                 self._end()
+
+    async def _until_work_ends(self) -> None:
+        """Not until all is finished: `>` or an errors flow may keep receipts to end of file."""
+
+        def is_over() -> bool:
+            return self._ledger.quiet or self._has_work()
+
+        while not is_over():
+            await self._until(is_over, _MOMENT)
+            if not self._ledger.failed and self._is_at_rest():
+                return
 
     def _has_work(self) -> bool:
         ledger = self._ledger

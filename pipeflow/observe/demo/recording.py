@@ -1,8 +1,7 @@
 """A real run, kept as a picture of every stage after each of the dispatcher's steps."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from math import inf
+from dataclasses import dataclass, field, replace
 from typing import Any, Final, Literal, NamedTuple
 
 from ...core.dispatcher import PARKED
@@ -11,13 +10,12 @@ from ...core.stage import Stage
 from ...core.states import StageState, State, states_of
 from ...errors import StageError, Stalled
 from ...flow import Flow
-from .._watching import Event, Watcher, is_helper, watch
+from .._watching import Event, Watcher, watch
 from .._words import brief, clip, listed, printable, title
 from ..drawing.diagram import Arrow, Box, Diagram, End, Group
 
 MAX_STAGES: Final = 100
 _MOST_EVENTS_TOLD: Final = 6
-_EVENTS_PER_SLICE: Final = 500
 
 Kind = Literal["unstarted", "ready", "reading", "writing", "outside", "waiting", "ended"]
 LinkState = Literal["record", "wanted"]
@@ -75,7 +73,8 @@ def record(flow: Flow[Any, Any], steps: int, backend: Literal["asyncio", "trio"]
     """
     recorder = _Recorder(steps)
     try:
-        flow.run_sync(backend=backend, plain=watch(recorder, patient=False))
+        mode = replace(watch(recorder, patient=False), by_clock=False)
+        flow.run_sync(backend=backend, plain=mode)
         return recorder.close(recorder.stopped or "Every stage has ended.")
     except Stalled as stall:
         return recorder.close("No stage can run: the pipeline has stalled.", stall.advice)
@@ -97,7 +96,6 @@ class _Recorder(Watcher):
         self._newcomers: set[Stage] = set()
         self._deeds: list[str] = []
         self._last_told: Any = EMPTY
-        self._events = 0
         self._away: set[Stage] = set()  # awaiting something other than `io`
 
     def close(self, caption: str, report: str = "") -> Recording:
@@ -107,9 +105,7 @@ class _Recorder(Watcher):
         return Recording(self._diagram, [*self._frames, ending])
 
     def began(self, stage: Stage) -> None:
-        # Slices that the clock ended would give other steps on a busy machine.
-        stage.dispatcher.slice_length = stage.dispatcher.slice_end = inf
-        if is_helper(stage):
+        if stage.is_helper:
             return
         depth, name = stage.pipeline.depth, title(stage.node)
         if vacant := self._vacant.get((depth, name)):  # a subroutine that is called again
@@ -121,13 +117,12 @@ class _Recorder(Watcher):
         self._newcomers.add(stage)
 
     def before_step(self, stage: Stage) -> None:
+        stage.dispatcher.count_work()
         if not self._frames:
             self._frames.append(self._frame("Every stage is ready to start.", None))
 
     def event(self, stage: Stage, event: Event, stream: int, record: Any = EMPTY) -> None:
-        self._events += 1
-        if not self._events % _EVENTS_PER_SLICE:
-            stage.dispatcher.slice_end = 0.0
+        stage.dispatcher.count_work()
         if len(self._deeds) < _MOST_EVENTS_TOLD:
             self._deeds.append(
                 _DEEDS[event].format(
@@ -148,7 +143,6 @@ class _Recorder(Watcher):
         if len(self._frames) > self._steps:
             self.stopped = f"The run was stopped here, after {self._steps:,} steps."
         if self.stopped:
-            run.dispatcher.slice_end = 0.0
             run.dispatcher.loop.soon(run.cancel)
             return
         if (box := self._boxes.get(stage)) is None:
