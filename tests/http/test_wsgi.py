@@ -4,6 +4,7 @@ import gc
 import io
 import sys
 import threading
+from contextlib import AsyncExitStack
 from contextvars import ContextVar
 from wsgiref.validate import validator
 
@@ -315,3 +316,81 @@ async def test_threads_run_at_once_keep_no_context_and_end_with_the_app():
     await anyio.wait_all_tasks_blocked()
     gc.collect()
     await until(lambda: not any(each.is_alive() for each in threads))
+
+
+class Slow:
+    """An app whose calls last, and clients that make them last."""
+
+    def __init__(self):
+        self.began, self.ended, self.go_on = [], [], threading.Event()
+
+    def __call__(self, environ, start_response):
+        start_response("200 OK", [])
+        return [b"quick"] if environ["PATH_INFO"] == "/" else self._body(environ)
+
+    def _body(self, environ):
+        self.began.append(thread := threading.current_thread())
+        try:
+            environ["wsgi.input"].read()
+            yield b"first"
+            while environ["PATH_INFO"] == "/download" and not self.go_on.is_set():
+                yield bytes(100_000)
+            self.go_on.wait(20)
+        finally:
+            self.ended.append(thread is threading.current_thread())
+
+    async def add_client(self, stack, server, kind):
+        client, before = await stack.enter_async_context(connected(server)), len(self.began)
+        stack.callback(self.go_on.set)
+        client.send(request(f"/{kind}", "POST", ["Content-Length: 100000"] * (kind == "upload")))
+        await until(lambda: len(self.began) > before)
+        return client
+
+
+def warnings_of(server):
+    return [event["event"] for event in server.log if event["log_level"] == "warning"]
+
+
+@pytest.mark.parametrize("kind", ["events", "download", "upload"])
+async def test_slow_clients_leave_threads_for_the_others(kind):
+    slow = Slow()
+    async with serving(app=http.wsgi(slow)) as server:
+        async with AsyncExitStack() as stack:
+            for _ in range(12):
+                await slow.add_client(stack, server, kind)
+            assert (await fetch(server)).body == b"quick"
+            assert not slow.ended
+        await until(lambda: slow.ended == [True] * 12)
+        await until(lambda: sum(each.is_alive() for each in slow.began) <= 10)
+
+
+@pytest.mark.parametrize("kind", ["download", "upload"])
+async def test_past_the_spare_threads_a_slow_client_makes_way(kind, monkeypatch):
+    monkeypatch.setattr("pipeflow.servers.http.apps.wsgi._PATIENCE", 0)
+    slow = Slow()
+    app = http.wsgi(slow, threads=1, spare_threads=1)
+    async with serving(app=app, errors=int(kind == "download")) as server:
+        async with AsyncExitStack() as stack:
+            await slow.add_client(stack, server, kind)
+            late = await slow.add_client(stack, server, kind)
+            assert (await fetch(server)).body == b"quick"
+            assert slow.ended == [True]
+            if kind == "upload":
+                assert (await late.reply()).status == 503
+            else:
+                with pytest.raises((h11.RemoteProtocolError, ConnectionResetError)):
+                    await late.reply()
+        assert any("cut off" in event for event in warnings_of(server))
+
+
+async def test_one_thread_stays_one_and_a_wait_for_it_is_logged():
+    slow = Slow()
+    async with serving(app=http.wsgi(slow, threads=1)) as server, AsyncExitStack() as stack:
+        first = await slow.add_client(stack, server, "events")
+        assert not warnings_of(server)
+        second = await stack.enter_async_context(connected(server))
+        second.send(request("/events"))
+        await until(lambda: warnings_of(server) == ["requests wait for a WSGI thread"])
+        slow.go_on.set()
+        assert (await first.reply()).body == (await second.reply()).body == b"first"
+    assert len(set(slow.began)) == 1

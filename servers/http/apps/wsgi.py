@@ -5,8 +5,6 @@ client, and what it wants of it, to the request's task, which alone calls `send`
 """
 
 import io
-import threading
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextvars import copy_context
@@ -25,20 +23,31 @@ from .._head import head_from_pairs
 from .._site import App, Message
 from .asgi import Disconnected
 from .wsgi_environ import Environ, Input, environ_of
+from .wsgi_threads import Job, Threads
 
 WsgiApp = Callable[[Environ, Any], Iterable[bytes]]
-THREADS = 10
+THREADS, SPARE_THREADS = 10, 256
+# Seconds for which a stream or an upload may hold a thread before that counts as a spare one,
+# and for which it may keep other requests waiting if there is no spare one left.
+_BRIEF, _PATIENCE = 0.02, 0.5
 # A body no larger than this has arrived, in memory, before the app takes a thread.
 _SMALL_BODY = 64 * 1024
 # How far a thread may get ahead of its client, and what a piece costs beside its bytes.
 _AHEAD, _PIECE_OVERHEAD = 256 * 1024, 64
 
 
-def wsgi(app: WsgiApp, threads: int = THREADS) -> App:
-    """An ASGI app that runs a WSGI app, such as Flask, in `threads` threads."""
+def wsgi(app: WsgiApp, threads: int = THREADS, *, spare_threads: int | None = None) -> App:
+    """An ASGI app that runs a WSGI app, such as Flask, in `threads` threads.
+
+    Streamed replies and slow uploads may have `spare_threads` more: 256, or none if `threads` is 1.
+    """
     if threads < 1:
         raise ValueError(f"threads cannot be {threads}")
-    pool = _Threads(threads)
+    if spare_threads is None:
+        spare_threads = SPARE_THREADS if threads > 1 else 0  # the app may not be safe with two
+    if spare_threads < 0:
+        raise ValueError(f"spare_threads cannot be {spare_threads}")
+    pool = Threads(threads, spare_threads)
 
     async def call(scope: Message, receive: Any, send: Any) -> None:
         if scope["type"] == "http":
@@ -50,30 +59,6 @@ def wsgi(app: WsgiApp, threads: int = THREADS) -> App:
                 await send({"type": (await receive())["type"] + ".complete"})
 
     return call
-
-
-class _Threads:
-    """They start as they are needed, and end with this object. One that hangs holds up no exit."""
-
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
-        self._count = 0
-        self.unfinished = 0
-        weakref.finalize(self, self._jobs.put, None)
-
-    def submit(self, job: Callable[[], object]) -> None:
-        if self._count < min(self._limit, self.unfinished):
-            threading.Thread(target=_work, args=[self._jobs], name="WSGI", daemon=True).start()
-            self._count += 1
-        self._jobs.put(job)
-
-
-def _work(jobs: "SimpleQueue[Callable[[], object] | None]") -> None:
-    while (job := jobs.get()) is not None:
-        job()
-        del job
-    jobs.put(None)  # for the next thread
 
 
 class _Signal(Enum):
@@ -91,11 +76,11 @@ class _Relay:
         self._answers: SimpleQueue[Message | None] = SimpleQueue()
         self._call_soon = from_any_thread()
         self._posted: anyio.Event | None = None
-        self._is_waking = False
+        self._is_waking = self._has_begun = self._is_streaming = self._awaits_body = False
         self._raised: BaseException | None = None  # by the app
         self.failure: BaseException | None = None  # why the client can be sent no more
 
-    async def run(self, app: WsgiApp, environ: Environ, threads: _Threads) -> None:
+    async def run(self, app: WsgiApp, environ: Environ, threads: Threads) -> None:
         length = environ.get("CONTENT_LENGTH")
         if length and (int(length) > _SMALL_BODY or "HTTP_EXPECT" in environ):
             arriving = Input(lambda: self.ask(_Signal.WANTS_BODY))
@@ -119,23 +104,61 @@ class _Relay:
                 return True
         return False
 
-    async def _call(self, app: WsgiApp, environ: Environ, threads: _Threads) -> None:
-        threads.unfinished += 1
+    async def _call(self, app: WsgiApp, environ: Environ, threads: Threads) -> None:
+        job = partial(copy_context().run, self._in_thread, app, environ)
         try:
-            threads.submit(partial(copy_context().run, self._in_thread, app, environ))
-            await self._relay()
+            threads.submit(job)
+            if not await self._relay(while_quick=threads.spare > 0):
+                await self._relay_slowly(job, threads)
         except BaseException:
-            self.failure = Disconnected("the request has been cancelled")
-            self._answers.put(None)
+            self._give_up("the request has been cancelled")
             raise
-        threads.unfinished -= 1  # the thread of one that was cancelled may never come back
         try:
             if (error := self._raised or self.failure) is not None:
                 raise error
         finally:
             error = self._raised = self.failure = None
 
-    async def _relay(self) -> None:
+    def _give_up(self, reason: str) -> None:
+        self.failure = Disconnected(reason)
+        self._answers.put(None)
+
+    async def _relay_slowly(self, job: Job, threads: Threads) -> None:
+        """Go on with a call that may last as long as its client likes."""
+        is_done = False
+        async with anyio.create_task_group() as group:
+            group.start_soon(self._make_way, job, threads, group.cancel_scope)
+            is_done = await self._relay()
+            group.cancel_scope.cancel()
+        if is_done:
+            return
+        threads.warnings.warn(
+            "slow requests are cut off, since no spare WSGI thread is left",
+            spare_threads=threads.spare,
+            cure="add workers, or raise spare_threads= in a program",
+        )
+        self._give_up("the server cut the request off, since others were waiting for its thread")
+        await self._relay()
+        if not self._has_begun:
+            self._raised = self.failure = None
+            headers = [(b"retry-after", b"1")]
+            await self._send({"type": "http.response.start", "status": 503, "headers": headers})
+            await self._send(_body_message(b"", False))
+
+    async def _make_way(self, job: Job, threads: Threads, relaying: anyio.CancelScope) -> None:
+        """See that this call does not keep others from a thread on its client's account."""
+        cut_off_at = anyio.current_time() + _PATIENCE
+        while True:
+            await anyio.sleep(_BRIEF)
+            if self._is_streaming or self._awaits_body:
+                if threads.set_aside(job):
+                    return
+                if threads.are_awaited and anyio.current_time() >= cut_off_at:
+                    relaying.cancel()
+                    return
+
+    async def _relay(self, *, while_quick: bool = False) -> bool:
+        """Returns whether the call is done. `while_quick` stops where the client sets the pace."""
         posts = self._posts
         while True:
             while not posts:
@@ -143,9 +166,15 @@ class _Relay:
                 await self._posted.wait()
             post = posts.popleft()
             if post is _Signal.DONE:
-                return
+                return True
+            may_be_slow = while_quick and type(post) is not dict
+            if may_be_slow and not (posts and posts[-1] is _Signal.DONE):
+                posts.appendleft(post)
+                return False
             if post is _Signal.WANTS_BODY:
-                self._answers.put(await self._receive())
+                self._awaits_body = True
+                self._answers.put(None if self.failure else await self._receive())
+                self._awaits_body = False
             elif post is _Signal.WANTS_ROOM:
                 self._answers.put(None)
             elif isinstance(post, dict):
@@ -160,6 +189,7 @@ class _Relay:
 
     async def _pass_on(self, message: Message) -> None:
         if self.failure is None:
+            self._has_begun, self._is_streaming = True, message.get("more_body", False)
             try:
                 await self._send(message)
             except Exception as error:
