@@ -88,3 +88,31 @@ def test_decode_is_strict_unless_it_keeps_stray_bytes():
 def test_the_command_takes_each_encoding_and_writes_json_in_utf8(options, rest, printed):
     done = run(*options.split(), f"console | {rest} | > out | console")
     assert done.stdout == Path("out").read_bytes() == printed + b"\n", done.stderr
+
+
+@pytest.mark.parametrize("true", ["utf-8-sig", "utf-16"])
+def test_a_mark_that_belies_the_given_encoding_is_named(true):
+    Path("f").write_bytes(content := "city\nKöln\n".encode(true))
+    reading = pf.stages.read_file("f", encoding="cp1252")
+    adding = pf.source(["Bonn"]) | pf.stages.append_file("f", encoding="cp1252")
+    for flow in reading, adding:
+        with pytest.raises(
+            pf.StageError, match=f'f" is .*{true[:6].upper().rstrip("-")}, .*not cp1252'
+        ):
+            flow.collect_sync()
+    assert Path("f").read_bytes() == content
+
+
+@pytest.mark.parametrize("header", ["city", "Straße"])
+@pytest.mark.parametrize(("true", "other"), [("cp1252", "utf-8"), ("utf-8", "cp1252")])
+def test_rows_do_not_mix_encodings_in_a_table(true, other, header):
+    def add(city, encoding):
+        rows = pf.source([{header: city}])
+        (rows | "tocsv" | pf.stages.append_file("t", encoding=encoding)).run_sync()
+
+    add("München", true)
+    with pytest.raises(pf.StageError, match=r"UTF-8, unlike the rows.*--output-encoding"):
+        add("Köln", other)
+    add("Zürich", true)
+    add("Bonn", other if header.isascii() else true)
+    assert Path("t").read_text(true).split() == [header, "München", "Zürich", "Bonn"]

@@ -45,6 +45,7 @@ def test_json_lines_may_be_blank_indented_or_bytes():
         ("fromcsv noheader", ["Sales", "a|b"], "line 2 .* or by '[|]'.*separator 7c"),
         ("fromcsv", ["a,a"], "two columns named 'a'"),
         ("fromcsv", ["name;price, EUR", "fig;1,5"], "parted by ',' or by ';'"),
+        ("fromcsv", ["a,b", "1,2", "3,4,5"], 'all that is above it is a title, put "drop 2"'),
         ("fromcsv", ["Sales", "", "a,b", "1,2"], 'title, put "drop 2"'),
         ("fromcsv", ["Sales", "a;b", "1;2"], 'title, put "drop 1"'),
         ("fromcsv", ["Sales,,", "a,b,c", "1,2,3"], 'title, put "drop 1"'),

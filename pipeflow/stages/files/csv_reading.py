@@ -283,7 +283,7 @@ class CsvParser:
             if count >= max(_CONVINCING, self._good_rows):
                 raise self._title_error(self._first_misfit)
             if self._good_rows < 10 and width > len(self._header.names):
-                fault += f'. If line {self._top_number} is a title, put "drop {number - 1}" first'
+                fault += f'. If all that is above it is a title, put "drop {number - 1}" first'
         return self._bad(text, number, fault)
 
     def _bad(self, text: str, number: int, fault: str) -> Sequence[Any]:

@@ -59,11 +59,16 @@ def encoding_at(place: Place, name: str | None) -> str:
     return encoding_of(name or defaults.get().writing)
 
 
-def refuse_utf16(start: bytes) -> None:
-    """Raise `ValueError` if the first line of what was to be UTF-8 ends as one of UTF-16 does.
+def refuse_other_encoding(start: bytes, encoding: str) -> None:
+    """Raise `ValueError` if a text that starts so shows that it is not in `encoding`."""
+    if start.startswith(codecs.BOM_UTF8) and not encoding.startswith("utf-8"):
+        raise ValueError(f"is marked as UTF-8, so it is not {encoding}: give the encoding utf-8")
+    if 0 in start and not encoding.startswith(("utf-16", "utf-32")):
+        _refuse_utf16(start, encoding)
 
-    Its English text would be valid as UTF-8, with a NUL beside every letter.
-    """
+
+def _refuse_utf16(start: bytes, encoding: str) -> None:
+    """Its English text would be valid in most encodings, with a NUL beside every letter."""
     end = start.find(b"\n")
     is_marked = start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     pair = start[end & ~1 :][:2] if end >= 0 else b""
@@ -71,4 +76,23 @@ def refuse_utf16(start: bytes) -> None:
         is_marked and 0 in start[:4]
     ):
         name = "utf-16" if is_marked else "utf-16-be" if end & 1 else "utf-16-le"
-        raise ValueError(f"is UTF-16, not UTF-8: give its encoding (--input-encoding {name})")
+        raise ValueError(f"is UTF-16, not {encoding}: give its encoding (--input-encoding {name})")
+
+
+def refuse_mixture(start: bytes, addition: bytes, path: str) -> None:
+    """Raise `ValueError` if one is UTF-8 and the other is not: no encoding would read both."""
+    if start.isascii() or addition.isascii() or (was_utf8 := _is_utf8(start)) == _is_utf8(addition):
+        return
+    fault, cure = ("is", "utf-8") if was_utf8 else ("is not", "cp1252, if it is Excel's plain CSV")
+    raise ValueError(
+        f'the table in "{path}" {fault} UTF-8, unlike the rows to add. Give its encoding with '
+        f"--output-encoding, or from Python with encoding=: {cure}"
+    )
+
+
+def _is_utf8(start: bytes) -> bool:
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(start)  # it may end within a character
+    except UnicodeDecodeError:
+        return False
+    return True

@@ -15,6 +15,7 @@ from anyio import to_thread
 
 from ...extend import IO, sync_directory, sync_file
 from .compression import Format, Unpacker
+from .encoding import KEEP_STRAY_BYTES, refuse_mixture
 from .headings import Heading
 from .in_place import refuse_partial
 from .lines import refuse_other_data
@@ -121,6 +122,9 @@ class Extension(Target):
             if start == (codecs.BOM_UTF8 if self._encoding == "utf-8" else mark):
                 start = b""
         if self._heading is not None:
+            if line_end == b"\n":  # and so not UTF-16, whose bytes could pass for anything
+                addition = f"{self._heading}{text}".encode(self._encoding, KEEP_STRAY_BYTES)
+                refuse_mixture(start, addition.removeprefix(codecs.BOM_UTF8), str(self._path))
             text = self._in_table(self._heading, text, start)
         if text and start and not end.endswith(line_end):
             text = "\n" + text

@@ -5,7 +5,7 @@ from typing import Final
 
 from ...extend import FramingError, Lines
 from .compression import refuse_compressed
-from .encoding import Decoding, refuse_utf16
+from .encoding import Decoding, refuse_other_encoding
 
 # Characters. If there is a CR but no LF among the first so many, lines end in CR.
 MAX_FIRST_LINE: Final = 1 << 22
@@ -43,8 +43,7 @@ def refuse_other_data(start: bytes, encoding: str, source: str) -> None:
     """Raise `ValueError` if `source`, which starts so, cannot be text in this encoding."""
     try:
         refuse_compressed(start)
-        if encoding == "utf-8" and 0 in start:
-            refuse_utf16(start)
+        refuse_other_encoding(start, encoding)
     except ValueError as error:
         raise ValueError(f"{source} {error}") from None
 
