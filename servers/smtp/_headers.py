@@ -10,6 +10,7 @@ MAX_HOPS = 100  # RFC 5321 §6.3
 MAX_CRS = 3
 """Each program that wrongly turns LF into CRLF adds a CR. Up to this many are one line end."""
 
+ADDRESS_FIELDS = {b"from", b"sender", b"reply-to", b"to", b"cc", b"bcc"}
 BOM = b"\xef\xbb\xbf"
 _END = rb"(?>\r{0,%d}\n|\r)" % MAX_CRS
 _NAME = rb"[!-9;-~]++"

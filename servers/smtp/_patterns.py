@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from ._protocol.grammar import ascii_address
+from ._idna import ascii_address
 from ._protocol.policy import ascii_domain
 
 

@@ -8,15 +8,10 @@ from functools import lru_cache
 from itertools import chain, islice
 
 from ._body import DerivedBody
-from ._headers import FIELD, LINE_END, headers_of, name_of
+from ._headers import ADDRESS_FIELDS, FIELD, LINE_END
+from ._idna import with_ascii_header_domains
 from ._message import Message, with_body
-from ._protocol.grammar import ascii_address
 
-MAX_RESPELLED = 64 << 10  # IDNA is slow, and this runs in the event loop.
-
-_ADDRESS_FIELDS = {b"from", b"sender", b"reply-to", b"to", b"cc", b"bcc"}
-_DOMAIN_FIELDS = {*_ADDRESS_FIELDS, b"received", b"return-path", b"message-id"}
-_DOMAIN = re.compile(rb"@[A-Za-z0-9.\x80-\xff-]+")
 _QUOTE_OR_COMMENT = re.compile(rb'(?s)"(?:[^"\\]|\\.)*+"?|\((?:[^)\\]|\\.)*+\)?')
 _BARE_NAME = re.compile(rb"(?:^|(?<=[,:<]))\s*+([\w.+=-]++)\s*+(?=[,;>]|\Z)")
 
@@ -42,7 +37,7 @@ def with_complete_header(message: Message) -> Message:
     names, end, unsure = set(), 0, []
     while field := FIELD.match(start, end):
         names.add(name := (field[1] or b"").lower())
-        if name in _ADDRESS_FIELDS and (b"@" not in field[2] or b"," in field[2]):
+        if name in ADDRESS_FIELDS and (b"@" not in field[2] or b"," in field[2]):
             unsure.append(field)
         end = field.end()
     if b"date" in names and b"message-id" in names and not unsure:
@@ -67,18 +62,7 @@ def with_complete_header(message: Message) -> Message:
 
 def with_ascii_domains(message: Message, start: bytes) -> tuple[Message, bytes]:
     """`message` and its first block `start`, with the domains in its header spelled as IDNA."""
-
-    def spell(domain: re.Match[bytes]) -> bytes:
-        text = ascii_address(domain[0].decode(errors="surrogateescape"))
-        return text.encode(errors="surrogateescape")
-
-    def convert(field: re.Match[bytes]) -> bytes:
-        return _DOMAIN.sub(spell, field[0]) if name_of(field) in _DOMAIN_FIELDS else field[0]
-
-    head = headers_of(start)
-    if len(head) > MAX_RESPELLED:
-        return message, start
-    new = FIELD.sub(convert, head) + start[len(head) :]
+    new = with_ascii_header_domains(start)
     return with_start(message, start, new), new
 
 

@@ -1,6 +1,7 @@
 """`pipeflow sendmail`: what cron, PHP and mail clients run. It hands a message to a receiver.
 
-It loads nothing but the standard library, since a program may run it once for each message.
+A program may run it once for each message, so it loads nothing but the standard library, and IDNA
+if a domain needs that.
 """
 
 import email.utils
@@ -17,6 +18,7 @@ from contextlib import closing, suppress
 from typing import BinaryIO
 
 from ._dropping import MODE, Letter, drop, is_prepared
+from ._idna import ascii_address, with_ascii_header_domains
 
 VARIABLE = "PIPEFLOW_SENDMAIL_TO"
 DEFAULT_SERVER = "127.0.0.1:2525"
@@ -169,10 +171,14 @@ def hand_over(
         with closing(_connect(where, can_wait=can_wait)) as client:
             greeting = client.helo_resp or client.ehlo_resp or b"localhost"
             host = greeting.split()[0].decode(errors="replace")
-            letter.to[:] = dict.fromkeys(_at(host, address) for address in letter.to)
+            names = dict.fromkeys(_at(host, address) for address in letter.to)
+            letter.to[:] = sorted(names, key=str.isascii, reverse=True)
             text = None if check_only else _text_of(letter, host)
             while letter.to:
-                count, refusals = _send(client, _at(host, letter.sender), letter.to, text)
+                # Those who need SMTPUTF8 go apart. Where it is lacking, a message that declared it
+                # may be bounced whole (RFC 6531 §3.2).
+                to = list(filter(str.isascii, letter.to)) or letter.to
+                count, refusals = _send(client, _at(host, letter.sender), to, text)
                 del letter.to[:count]
                 failures += refusals
             with suppress(OSError):  # The mail is safe, whatever happens now.
@@ -294,11 +300,12 @@ def _text_of(letter: Letter, host: str) -> bytes:
     if b"message-id" not in names:
         added.append(f"Message-ID: <{letter.id}@{host}>")
     kept = [field[0] for field in fields if field[1].lower() not in (b"bcc", b"resent-bcc")]
-    return b"".join([*kept, *(f"{line}\r\n".encode() for line in added), b"\r\n", body])
+    head = b"".join([*kept, *(f"{line}\r\n".encode() for line in added)])
+    return b"".join([with_ascii_header_domains(head), b"\r\n", body])
 
 
 def _at(host: str, address: str) -> str:
-    return address if "@" in address or not address else f"{address}@{host}"
+    return ascii_address(address if "@" in address or not address else f"{address}@{host}")
 
 
 def _account() -> tuple[str, str]:

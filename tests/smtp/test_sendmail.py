@@ -9,10 +9,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import anyio.to_thread
 import pytest
 from support.processes import served, wait_until
-from support.smtp import HANG_UP, entries, fill, mail, next_hop, reserved_port
+from support.smtp import HANG_UP, drain, entries, fill, mail, next_hop, reserved_port
 
+from pipeflow.servers import smtp
 from pipeflow.servers.smtp import Spool, sendmail
 
 LETTER = b"To: b@y.test\nSubject: hi\n\none\n.\ntwo\n"
@@ -117,8 +119,8 @@ def test_t_finds_every_recipient_and_hides_blind_copies(run, start, end):
     text = start + end.join([*lines, "\tb@y.test", "From: a@x.test", "", "Bcc: stays"])
     with next_hop(offers=["SMTPUTF8"]) as hop:
         assert run(hop.to, "-t", input=text.encode()).returncode == 0
-    ((_, to, body),) = hop.received
-    assert to == ["b@y.test", "é@y.test", "c@y.test", "d@y.test"]
+    ((_, to, body), international) = hop.received
+    assert (to, international[1:]) == (["b@y.test", "c@y.test", "d@y.test"], (["é@y.test"], body))
     assert (body.startswith(b"To: "), b"d@y.test" in body) == (True, False)
     assert body.endswith(b"\r\n\r\nBcc: stays\r\n")
 
@@ -227,3 +229,22 @@ def test_it_loads_nothing_but_the_standard_library():
         done = subprocess.run(command, input=LETTER, env=env, capture_output=True, check=True)
     assert b"smtplib" in done.stderr
     assert [name for name in (b"click", b"anyio", b"pipeflow.core") if name in done.stderr] == []
+
+
+@pytest.mark.parametrize("field", ["Cc", "Bcc"])
+@pytest.mark.parametrize("other", ["ann@bücher.test", "zoë@y.test"])
+async def test_an_international_recipient_costs_no_other_the_mail(call, tmp_path, field, other):
+    text = f"{field}: {other}\nTo: b@y.test\nSubject: Grüße\n\nhi\n".encode()
+    async with smtp.serve(smtp.spool(tmp_path / "s"), port=0) as server:
+        arguments = f"127.0.0.1:{server.port}", "-t", "-f", "me@straße.test"
+        done = await anyio.to_thread.run_sync(lambda: call(*arguments, input=text))
+    with next_hop() as hop:
+        await drain(tmp_path / "s", hop.to)
+    (sender, to, body), *bounces = sorted(hop.received, reverse=True)
+    assert (done.returncode, sender) == (0, "me@xn--strae-oqa.test")
+    assert "Grüße".encode() in body and b"From: me@xn--strae-oqa.test" in body
+    if other.startswith("ann"):
+        assert (to, bounces) == (["ann@xn--bcher-kva.test", "b@y.test"], [])
+        assert (b"Cc: ann@xn--bcher-kva.test" in body) == (field == "Cc")
+    else:
+        assert (to, [text.count(b"Final-Recipient") for *_, text in bounces]) == (["b@y.test"], [1])

@@ -12,9 +12,9 @@ from pipeflow.extend import Error
 
 from .._errors import Outcome, Unreachable, printable, split_status
 from .._headers import headers_of, is_looping
+from .._idna import ascii_address
 from .._message import Message
 from .._rewriting import with_ascii_domains
-from .grammar import ascii_address
 
 MAX_REPLY = 64 << 10
 # RFC 5321 §4.5.3.1.8 promises 100 recipients a transaction. It also keeps a pipelined group's

@@ -8,9 +8,9 @@ from functools import partial
 from .._body import BLOCK, LargeBody, ScratchBody
 from .._errors import Reject
 from .._headers import BOM, FIELD, is_looping
+from .._idna import ascii_address
 from .._message import new_id
 from .._rewriting import date_header
-from .grammar import ascii_address
 
 MAX_EXCESS = 1 << 30
 """How much text past the size limit is read and dropped, for the sake of a proper reply."""

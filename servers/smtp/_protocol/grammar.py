@@ -3,8 +3,6 @@
 import base64
 import re
 
-import idna
-
 from .._errors import Reject
 
 MAX_ADDRESS = 320
@@ -55,20 +53,6 @@ def parse_sasl(response: bytes) -> str:
         return "" if response == b"=" else base64.b64decode(response, validate=True).decode()
     except ValueError:
         raise Reject(501, "5.5.2 The response is not UTF-8 in base64") from None
-
-
-def ascii_address(address: str) -> str:
-    """`address` with its domain spelled as IDNA (RFC 5891), if it can be.
-
-    Python's own idna codec follows older rules, which turn straße.de into another's domain.
-    """
-    local, at, domain = address.rpartition("@")
-    if domain.isascii() or not at:
-        return address
-    try:
-        return f"{local}@{idna.encode(domain, uts46=True).decode()}"
-    except UnicodeError:
-        return address
 
 
 def _path(found: re.Match[bytes] | None, status: str, usage: str) -> tuple[str, dict[str, str]]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import idna
 
-from .grammar import ascii_address
+from .._idna import ascii_address
 from .trust import TrustedClients
 
 MAX_SIZE = 64 << 20

@@ -8,9 +8,9 @@ from email.utils import formatdate
 
 from .._errors import Outcome, printable
 from .._headers import LINE_END, headers_of
+from .._idna import ascii_address
 from .._lines import as_lines
 from .._message import Message, new_id
-from .._protocol.grammar import ascii_address
 
 MAX_RETURNED = 64 << 10
 

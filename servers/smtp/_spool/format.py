@@ -30,8 +30,8 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from .._errors import DamagedMessage
+from .._idna import ascii_address
 from .._message import pack_envelope
-from .._protocol.grammar import ascii_address
 from .._protocol.trust import is_on_this_machine
 from .rows import BLOCK_BITS, NO_DOMAIN, destination_of, load_outcomes, restore, waiting
 
