@@ -100,7 +100,14 @@ async def test_a_route_that_is_down_pauses_only_itself(spool, routes):
     assert taken(back) == ["x@down.test"] * 41
 
 
-@pytest.mark.parametrize("fault", [("CONNECT", "421 closed"), ("MAIL", HANG_UP)])
+REFUSALS = [
+    (step, reply)
+    for step in ("MAIL", "RCPT", "DATA", ".")
+    for reply in ("530 5.7.0 Log in", "421 closed" + HANG_UP)
+]
+
+
+@pytest.mark.parametrize("fault", [("CONNECT", "421 closed"), ("MAIL", HANG_UP), *REFUSALS])
 async def test_a_spare_carries_the_mail_until_the_first_hop_is_back(
     spool, routes, fault, monkeypatch
 ):
@@ -121,6 +128,45 @@ async def test_a_spare_carries_the_mail_until_the_first_hop_is_back(
                 while not first.received:
                     fill(spool, mail())
                     await anyio.sleep(0.1)
+
+
+async def test_a_spare_gets_only_those_whom_the_first_hop_turned_away(spool):
+    fill(spool, mail(sender="", to=["a@y.test", "login@y.test", "no@y.test", "later@y.test"]))
+    codes = {"login": "530 log in", "no": "550 unknown", "later": "450 busy"}
+    replies = {f"RCPT TO:<{name}@y.test>": reply for name, reply in codes.items()}
+    with next_hop(replies.get) as first, next_hop() as spare:
+        await drain(spool, smtp.send([first.to, spare.to]))
+    assert (taken(first), taken(spare)) == (["a@y.test"], ["login@y.test"])
+    states = [fate.state for fate in entries(spool)[0].recipients.values()]
+    assert states == ["delivered", "delivered", "failed", "deferred"]
+
+
+async def test_mail_that_must_go_to_all_or_none_is_not_divided_between_hops():
+    replies = {"RCPT TO:<login@y.test>": "530 log in", "RCPT TO:<no@y.test>": "550 unknown"}
+    with next_hop(replies.get) as first, next_hop() as spare:
+        send = smtp.send([first.to, spare.to])
+        with pytest.raises(pf.StageError):
+            await (pf.source([mail(to=["login@y.test", "no@y.test"])]) | send).run()
+        await (pf.source([mail(to=["a@y.test", "login@y.test"])]) | send).run()
+    assert (taken(first), taken(spare)) == ([], ["a@y.test", "login@y.test"])
+
+
+@pytest.mark.parametrize("step", ["CONNECT", "MAIL"])
+async def test_one_senders_530_holds_up_no_other_while_the_spare_is_no_use(spool, step):
+    fill(spool, mail(sender="bad@x.test"), mail())
+    with (
+        next_hop({"MAIL FROM:<bad@x.test>": "530 log in"}.get) as first,
+        next_hop(lambda said: said.startswith(step) and "421 closed" + HANG_UP) as spare,
+    ):
+        await drain(spool, smtp.send([first.to, spare.to]))
+    assert (len(first.received), [e.sender for e in entries(spool)]) == (1, ["bad@x.test"])
+
+
+async def test_a_text_that_may_have_arrived_is_not_given_to_the_spare(spool):
+    fill(spool, mail())
+    with next_hop({".": HANG_UP}.get) as first, next_hop() as spare:
+        await drain(spool, smtp.send([first.to, spare.to]))
+    assert (entries(spool)[0].recipients["b@y.test"].state, spare.commands) == ("uncertain", [])
 
 
 @pytest.mark.backends("asyncio", "trio")

@@ -5,7 +5,7 @@ resumed with those replies, and returns its result. The driver owns the socket a
 """
 
 import base64
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 from pipeflow.extend import Error
@@ -23,6 +23,7 @@ RECIPIENTS_AT_ONCE = 100
 
 _KNOWN_SIZE, _KNOWN_COUNT = 512, 16
 _LOGIN_DEMANDED = 530  # RFC 4954 §6 and RFC 3207 §4: it wants a login, or TLS.
+_CLOSING = 421  # RFC 5321 §3.8: the server is ending the session.
 _NO_SMTPUTF8 = Outcome("failed", "5.6.7", "the next hop does not accept SMTPUTF8 mail")
 
 
@@ -175,6 +176,18 @@ class Delivery:
         """Whether every outcome is the next hop's demand for a login."""
         code = str(_LOGIN_DEMANDED)
         return all(fate.remote and fate.reason[:3] == code for fate in self.outcomes.values())
+
+    def turned_away(self) -> dict[str, Outcome]:
+        """The refusals that are about the server or our session, so that another may say yes."""
+        codes = str(_LOGIN_DEMANDED), str(_CLOSING)
+        found = {to: f for to, f in self.outcomes.items() if f.remote and f.reason[:3] in codes}
+        return {} if self._whole and len(found) < len(self.outcomes) else found
+
+    def reopen(self, recipients: Iterable[str] = ()) -> None:
+        """Leave these to another server, and any whose text this one is known not to have taken."""
+        self._awaiting_verdict = ()
+        for to in recipients:
+            del self.outcomes[to]
 
     def converse(self, extensions: Extensions) -> Conversation[None]:
         """Try every recipient that has no outcome yet. Raises ProtocolError."""

@@ -94,6 +94,11 @@ class Hop:
         self.failures, self.is_being_tried = self.failures + 1, False
         self.set_aside_until = time.monotonic() + _PAUSES.pause(self.failures)
 
+    def answered(self) -> None:
+        """It has greeted us. A connection that was begun before it was set aside proves nothing."""
+        if self.is_being_tried:
+            self.set_aside_until, self.is_being_tried = 0.0, False
+
     def take_turn(self) -> bool:
         """Whether to try it. After a pause only one process does, so that the others go on."""
         if not self.set_aside_until:

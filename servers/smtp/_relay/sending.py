@@ -14,6 +14,7 @@ from pipeflow.extend import Bell, Delay, Logger, Work, builtin
 from .._disk import read_lines
 from .._errors import (
     LoginDemanded,
+    Outcome,
     Reject,
     SpoolError,
     TooManyConnections,
@@ -160,16 +161,7 @@ class Sender:
         delivery = Delivery(message, start, whole=claim is None)
         if claim is not None:
             claim.delivery = delivery
-        try:
-            for _ in range(MAX_CONNECTIONS_FOR_MESSAGE):
-                if await self._attempt(delivery, claim):
-                    break
-            else:
-                delivery.break_off("the next hop hung up again and again", dot_sent=False)
-        except Unreachable as error:
-            if not delivery.outcomes:
-                raise
-            delivery.break_off(error.text, dot_sent=False)
+        await self._try_hops(delivery, claim)
         if delivery.succeeded:
             self._hop.has_taken_mail, self._hop.failures = True, 0
             return
@@ -179,6 +171,41 @@ class Sender:
             raise LoginDemanded(delivery.outcomes)
         raise Undelivered(delivery.outcomes)
 
+    async def _try_hops(self, delivery: Delivery, claim: ClaimedMessage | None) -> None:
+        """Give every recipient an outcome, or raise Unreachable if no hop has answered for any."""
+        passed_on: dict[str, Outcome] = {}  # These stand, unless a spare answers.
+        why = "the next hop hung up again and again"
+        try:
+            for _ in range(MAX_CONNECTIONS_FOR_MESSAGE + len(self._hops) - 1):
+                is_over = await self._attempt(delivery, claim)
+                if len(self._hops) > 1 and (refusals := delivery.turned_away()):
+                    if self._hop.has_spare:
+                        passed_on |= refusals
+                        delivery.reopen(refusals)
+                        self._leave_to_spare(next(iter(refusals.values())).reason)
+                        continue
+                    self._end_pauses()
+                if is_over:
+                    return
+        except Unreachable as error:
+            is_busy = isinstance(error, TooManyConnections)  # Another process can reach the spare.
+            if not delivery.outcomes and (is_busy or not passed_on):
+                raise
+            why = error.text
+        delivery.outcomes = passed_on | delivery.outcomes
+        delivery.break_off(why, dot_sent=False)
+
+    def _leave_to_spare(self, reason: str) -> None:
+        assert self._connection is not None
+        if self._connection.usable:
+            self._connection.quit()
+        self._hop.set_aside(reason)
+
+    def _end_pauses(self) -> None:
+        """With none to spare, each hop deserves the next try."""
+        for hop in self._hops:
+            hop.set_aside_until = 0.0
+
     async def _attempt(self, delivery: Delivery, claim: ClaimedMessage | None) -> bool:
         """Returns whether every recipient now has an outcome."""
         connection = self._connection
@@ -187,7 +214,7 @@ class Sender:
             self._connection = await self._connect(may_yield=claim is not None)
             fresh, connection = self._connection is not connection, self._connection
         if claim is not None:
-            if claim.is_recalled():
+            if claim.is_recalled() and not delivery.outcomes:  # Or those would be forgotten.
                 raise Withdrawn
             claim.began, claim.hang_up = time.monotonic(), connection.hang_up
         known = len(delivery.outcomes)
@@ -203,9 +230,10 @@ class Sender:
             if not (fresh or delivery.committed):
                 return False  # A kept connection may have died unnoticed, and that is no attempt.
             delivery.note_refusals(connection.last_replies)
-            untried = not (delivery.committed or delivery.outcomes)
-            if untried and self._hop.has_spare:
-                self._hop.set_aside(reason_for(error))
+            may_have_it = delivery.committed and connection.dot_sent
+            if self._hop.has_spare and not may_have_it and len(delivery.outcomes) == known:
+                delivery.reopen()
+                self._leave_to_spare(reason_for(error))
                 return False
             # A hop may hang up as it refuses one recipient. Then the others get a new connection.
             if delivery.committed or len(delivery.outcomes) == known:
@@ -227,16 +255,17 @@ class Sender:
                 connection = await HopConnection.open(self._io, hop)
             except Unreachable as error:
                 if hop.connections and may_yield and kept is None:
+                    self._hop = hop
                     raise TooManyConnections(error.text) from error
                 if not hop.has_spare:
-                    for earlier in self._hops:  # With none to spare, each deserves the next try.
-                        earlier.set_aside_until = 0.0
+                    self._end_pauses()
                     raise
                 hop.set_aside(error.text)
             else:
                 if kept is not None:
                     kept.quit()
-                self._hop, self._refusals, hop.set_aside_until = hop, 0, 0.0
+                self._hop, self._refusals = hop, 0
+                hop.answered()
                 return connection
         raise AssertionError("the last hop is always tried")
 
