@@ -5,6 +5,7 @@ import time
 
 import anyio
 import pytest
+from structlog.testing import capture_logs
 from support.smtp import drain, entries, fill, mail, next_hop
 from support.smtp_claims import exchange, relay
 from support.sockets import until
@@ -103,6 +104,33 @@ async def test_new_mail_does_not_wait_while_each_stalled_domain_is_tried(
             done.set()
 
 
+@pytest.mark.parametrize("quick", ["known.test", "new.test"])
+@pytest.mark.parametrize(("processes", "domains", "full"), [(4, 20, 12), (None, 80, 64)])
+async def test_quick_mail_goes_when_bulk_mail_has_stalled_on_every_connection_that_it_may_have(
+    tmp_path, monkeypatch, processes, domains, full, quick
+):
+    def warnings():
+        return [log for log in logs if log["event"] == "mail waits behind stalled deliveries"]
+
+    monkeypatch.setattr("pipeflow.servers.smtp._relay.load.LATE", 0.05)
+    script, stuck = stalling(".", done := threading.Event())
+    fill(tmp_path, mail(to="a@known.test"))
+    with next_hop(script) as hop, capture_logs() as logs:
+        async with smtp.relay(tmp_path, hop.to, processes=processes) as running:
+            try:
+                await until(lambda: running.tally.delivered == 1)
+                fill(tmp_path, *(mail(to=f"stuck@{n}.test") for n in range(domains)))
+                await until(lambda: len(stuck) >= full, 20)
+                fill(tmp_path, *(mail(to=f"b@{quick}") for _ in range(5)))
+                await until(lambda: running.tally.delivered == 6)
+                await until(warnings)
+                assert (len(stuck), [log["route"] for log in warnings()]) == (full, ["default"])
+            finally:
+                done.set()
+            await until(lambda: running.tally.delivered == 6 + domains)
+    assert len(hop.received) == 6 + domains
+
+
 @pytest.mark.backends("asyncio", "trio")
 @pytest.mark.parametrize(("processes", "expected"), [(None, 8), (4, 4)])
 async def test_a_process_that_is_refused_a_connection_is_not_replaced(
@@ -124,6 +152,11 @@ async def test_a_process_that_is_refused_a_connection_is_not_replaced(
     assert 1 < hop.count("CONNECT") <= expected
 
 
+def has_spare(load, destination, arrived=0):
+    claim = ClaimedMessage(None, 0, None, destination, mail(), arrived, 0, False)
+    return load.spare_is_due and load.has_spare_for(claim)
+
+
 def busy_route(seconds_each, destinations):
     """Two connections, both waiting since time 0 for the reply to a text."""
     load = Load(Shares(2))
@@ -142,7 +175,7 @@ def busy_route(seconds_each, destinations):
 def test_a_spare_is_only_for_other_mail_and_an_unusual_wait(usual, waited, waiting, spare):
     load = busy_route(usual, "ab")
     load.review(waited, [waiting])
-    assert (load.has_room(), load.has_spare()) == (False, spare)
+    assert (load.has_room(), has_spare(load, waiting)) == (False, spare)
 
 
 def test_a_spare_that_is_refused_is_not_tried_again_at_once_and_takes_no_room():
@@ -151,19 +184,26 @@ def test_a_spare_that_is_refused_is_not_tried_again_at_once_and_takes_no_room():
     load.begin(spare := ClaimedMessage(None, 0, None, "c", mail(), 0, 0, False, refused_beside=2))
     load.end(spare, 60)
     load.review(61, ["c"])
-    assert not load.has_spare()
+    assert not has_spare(load, "c")
     load.end(next(iter(load._late)), 62)
     assert load.has_room()
 
 
-def test_a_next_hop_that_stalls_for_everyone_gets_only_so_many_spares():
+@pytest.mark.parametrize(
+    ("was_quick", "is_newer", "most"),
+    [(False, False, 8), (True, False, 12), (False, True, 12), (True, True, 16)],
+)
+def test_a_next_hop_that_stalls_for_everyone_gets_only_so_many_spares(was_quick, is_newer, most):
     load, opened = busy_route(0.01, "ab"), 0
     for number in range(100):
-        load.review(60, [f"{number}.test"])
-        if load.has_spare():
-            load.begin(ClaimedMessage(None, 0, None, str(number), mail(), 0, 0, False, began=0.0))
+        name, arrived = f"{number}.test", number * is_newer
+        if was_quick:
+            load.shares.note(name, 0.01)
+        load.review(60, [name])
+        if has_spare(load, name, arrived):
+            load.begin(ClaimedMessage(None, 0, None, name, mail(), arrived, 0, False, began=0.0))
             opened += 1
-    assert opened == 8
+    assert opened == most
 
 
 async def test_one_stuck_message_does_not_hold_up_its_domain_however_long_it_takes(

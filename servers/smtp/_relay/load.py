@@ -3,6 +3,7 @@
 A delivery is *prompt* until it has taken too long, and then *late*. Mail that was known to be slow
 is neither. When no connection is free and none is prompt, the late deliveries are put off. One
 whose text has gone cannot be, or it might arrive twice. Then other mail gets a spare connection.
+Bulk mail for many domains can stall on every spare too, so a reserve is kept for mail unlike it.
 """
 
 import math
@@ -26,17 +27,24 @@ class Load:
         self._resting: list[ClaimedMessage] = []  # Or the pool would replace their processes.
         self._stalled: set[str] = set()  # The destinations of the late ones.
         self._times: deque[float] = deque(maxlen=_USUAL_OF)
+        self._newest_stalled = math.inf  # When the last of the late ones came to the spool.
         self._needs_spare = False
 
     def has_room(self) -> bool:
         shares, counted = self.shares, len(self._prompt) + self._refused()
-        return counted < shares.for_prompt and self._in_use() < shares.connections
+        return counted < shares.for_prompt and self.in_use() < shares.connections
 
-    def has_spare(self) -> bool:
-        """Whether one message may go though there is no room, if it is not a suspect."""
-        most = self.shares.connections + self.shares.spares
-        is_due = self._needs_spare and not (self._prompt or self._resting)
-        return is_due and self._in_use() < most
+    @property
+    def spare_is_due(self) -> bool:
+        """Whether one message may go though there is no room, if there is a spare for it."""
+        return self._needs_spare and not (self._prompt or self._resting)
+
+    def has_spare_for(self, claim: ClaimedMessage) -> bool:
+        """Half of the reserve is for a quick domain, and half for mail newer than the stalled."""
+        shares = self.shares
+        halves = shares.is_quick(claim.destination) + (claim.arrived > self._newest_stalled)
+        most = shares.connections + shares.spares + halves * shares.reserve // 2
+        return not self.is_suspect(claim.destination) and self.in_use() < most
 
     def is_suspect(self, destination: str) -> bool:
         return destination in self._stalled or destination in self.shares.slow
@@ -78,13 +86,20 @@ class Load:
         self._prompt.difference_update(late)
         self._late.update(late)
         self._stalled = {claim.destination for claim in self._late}
-        is_stuck = not self._prompt and self._in_use() >= shares.connections
+        self._newest_stalled = max((claim.arrived for claim in self._late), default=math.inf)
+        is_stuck = not self._prompt and self.in_use() >= shares.connections
         self.jammed = is_stuck or min(ages, default=0.0) >= max(LATE / 2, 2 * usual)
         if is_stuck and shares.connections > 1 and not all(map(self.is_suspect, waiting)):
             put_off = [claim for claim in self._late if claim.put_off()]
             shares.put_off.update(claim.message.id for claim in put_off)
             waited = min((now - claim.began for claim in self._late), default=0.0)
             self._needs_spare = not put_off and waited >= self._wait_for_spare(usual)
+
+    def held_up(self, waiting: list[ClaimedMessage]) -> int:
+        """How many of these are not suspects, and yet can have no spare."""
+        if not self.spare_is_due:
+            return 0
+        return sum(not (self.is_suspect(c.destination) or self.has_spare_for(c)) for c in waiting)
 
     def _wait_for_spare(self, usual: float) -> float:
         """A next hop that is slow for everyone must not get more than its connections."""
@@ -99,7 +114,7 @@ class Load:
         usual = min(self.shares.for_prompt, self.shares.connections)
         return max(min(len(self._resting), usual - self._resting[-1].refused_beside), 0)
 
-    def _in_use(self) -> int:
+    def in_use(self) -> int:
         # Slow mail that waits for its key's turn in the pool takes no process.
         slow = min(len(self.shares.going_slowly), self.shares.for_slow)
         return len(self._prompt) + len(self._late) + self._refused() + slow

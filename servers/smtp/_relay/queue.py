@@ -7,7 +7,7 @@ from contextvars import copy_context
 from typing import Any
 
 import pipeflow as pf
-from pipeflow.extend import Bell
+from pipeflow.extend import Bell, Logger, RareWarnings
 
 from .._errors import (
     LoginDemanded,
@@ -28,6 +28,8 @@ from .claims import MAX_BYTES_AT_ONCE, Demand
 from .load import Load
 from .picking import SCANNED_AT_ONCE, Rotation
 from .shares import SLOW, Shares
+
+log = Logger("pipeflow.smtp")
 
 FEWEST_AHEAD, MOST_AHEAD = 4, 1024
 MAX_OPEN = 4096
@@ -73,6 +75,7 @@ class RouteQueue:
         self._open: set[ClaimedMessage] = set()
         self._load = Load(shares) if shares else None
         self._rotation = Rotation()
+        self._warnings = RareWarnings(log)
         self._dealt = self._slow_room = self._room_if_quick = 0
         self._ahead = FEWEST_AHEAD
         self._backlog = True
@@ -190,6 +193,13 @@ class RouteQueue:
                 shares.note(claim.destination, now - claim.began)
                 self._review(lane)
         load.review(now, [lane.name for lane in self._turns])
+        if held_up := load.held_up([lane.ready[0] for lane in self._turns]):
+            self._warnings.warn(
+                "mail waits behind stalled deliveries",
+                route=self.backoff.route,
+                connections=load.in_use(),
+                domains_waiting=held_up,
+            )
         self._reorder_if_jammed()
         slow = [lane for lane in self._lanes.values() if lane.name in shares.slow]
         self._slow_room = shares.slow_window - sum(lane.open + len(lane.ready) for lane in slow)
@@ -207,9 +217,9 @@ class RouteQueue:
         load = self._load
         if load is None or load.has_room():
             return True
-        if load.has_spare():
+        if load.spare_is_due:
             for _ in range(len(self._turns)):
-                if not load.is_suspect(self._turns[0].name):
+                if load.has_spare_for(self._turns[0].ready[0]):
                     return True
                 self._turns.rotate(-1)
         return False

@@ -17,6 +17,7 @@ MAX_PROCESSES = 64  # Each is a connection to a server that is not ours.
 MAX_AUTO_PROCESSES = 100
 SLOW = 1.5  # Seconds for one delivery.
 SPARES = 8  # Connections beyond a number of `processes`, for mail that a stall would hold up.
+RESERVE = 8  # Beyond those, for mail that is unlikely to stall as they have.
 _REMEMBERED = 50_000
 _UNLIMITED = 1 << 30
 _SLOW_KEY = "slow destinations"
@@ -35,6 +36,7 @@ class Shares:
         self.for_prompt = size if processes is None else _UNLIMITED
         self.connections = MAX_PROCESSES if processes is None else size
         self.spares = SPARES if isinstance(processes, int) and processes > 1 else 0
+        self.reserve = RESERVE if self.spares or processes is None else 0
         self.for_slow = size if processes is None else max(size - 1, 1)
         self._for_unknown = max(size // 2, 2)  # So that one stuck message holds up no other.
         self.put_off: set[str] = set()  # Ids of messages that are slow, whatever their domains are.
@@ -46,7 +48,7 @@ class Shares:
         if self._processes == "auto":
             options |= {"max_processes": MAX_AUTO_PROCESSES, "patience": SLOW if keyed else None}
         elif keyed:  # The route's queue decides when it grows.
-            options["max_processes"] = self.connections + self.spares
+            options["max_processes"] = self.connections + self.spares + self.reserve
         size = self._processes or PROCESSES
         return pf.pool(process, size, ordered=False, on_error="isolate", **options)
 
