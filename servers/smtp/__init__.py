@@ -12,7 +12,7 @@ from pipeflow.lazy import on_first_use
 
 # Loaded on first use, so that `sendmail` starts quickly.
 _LAZY = {
-    "Aliases": "_receiver.directory",
+    "Aliases": "_directory",
     "Entry": "_spool.entries",
     "Filter": "_spool.entries",
     "Message": "_message",
@@ -47,12 +47,12 @@ _LAZY = {
 if TYPE_CHECKING:
     from pipeflow.net import Server
 
+    from ._directory import Aliases
     from ._errors import Outcome, Reject, SpoolError, Undelivered, Unreachable
     from ._experiment import time_relay
     from ._keys import SigningKey
     from ._message import Message
     from ._protocol.events import Recipient
-    from ._receiver.directory import Aliases
     from ._receiver.server import pipeline, serve
     from ._relay.attempts import Schedule, Tally
     from ._relay.relay import Relay, relay, relay_pipeline

@@ -14,11 +14,11 @@ from pipeflow.extend import Logger
 
 from . import stages
 from ._arguments import DURATION, FILE, PATH, SIZE, one_line_errors
+from ._directory import Aliases, KnownRecipients
 from ._keys import SigningKey, split_name
 from ._options import refuse_relay_options, relay_options, relay_settings
 from ._patterns import domain_of
-from ._protocol.policy import MAX_RECIPIENTS, Policy
-from ._receiver.directory import Aliases, KnownRecipients
+from ._protocol.policy import MAX_RECIPIENTS, Policy, own_name
 from ._receiver.passwords import Accounts, hash_password
 from ._receiver.server import MAX_CONNECTIONS, PORT, serve
 from ._receiver.sinks import open_maildir, open_mbox, open_spool
@@ -78,6 +78,10 @@ def command(settings: Settings, to: str | None, **options: Any) -> None:
     With --relay, --processes is the number of connections to the next hop.
     """
     with one_line_errors():
+        policy = Policy(options["hostname"], options["domain"])
+        aliases = options["aliases"] and Aliases(
+            options["aliases"], [policy.hostname, *policy.domains]
+        )
         alongside = routes = None
         if to is None:
             refuse_relay_options()
@@ -86,12 +90,9 @@ def command(settings: Settings, to: str | None, **options: Any) -> None:
         else:
             options["helo"] = options["helo"] or options["hostname"]
             relaying = relay_settings(to, settings, options)
-            alongside, routes = relay_pipeline(options["spool"], **relaying), relaying["routes"]
-        policy = Policy(options["hostname"], options["domain"])
+            alongside = relay_pipeline(options["spool"], aliases=aliases, **relaying)
+            routes = relaying["routes"]
         accounts = options["auth_file"] and Accounts(options["auth_file"])
-        aliases = options["aliases"] and Aliases(
-            options["aliases"], [policy.hostname, *policy.domains]
-        )
         known = options["recipients"] and KnownRecipients(options["recipients"])
         if known and not policy.domains:
             raise click.UsageError("--recipients lists those at a --domain, so give at least one")
@@ -150,6 +151,7 @@ def _sink(settings: Settings, options: dict[str, Any]) -> tuple[pf.Flow[Any, Any
 @option_once("--spool", "path", type=PATH, required=True, help="The spool to deliver from.")
 @option_once("--to", metavar="HOST:PORT", required=True, help="The next hop.")
 @click.option("--once", is_flag=True, help="Deliver what is due, then exit.")
+@option_once("--aliases", type=FILE, help="Where bounces for these names go, as in /etc/aliases.")
 @click.option("--access-log", is_flag=True, help="Log each message delivered.")
 @relay_options
 @server_options(port=None)
@@ -162,15 +164,17 @@ def relay(settings: Settings, path: str, to: str, once: bool, **options: Any) ->
 
     @asynccontextmanager
     async def relaying() -> AsyncIterator[Relay]:
-        async with start_relay(path, once=once, **arguments) as running:
+        async with start_relay(path, once=once, aliases=aliases, **arguments) as running:
             started.append(running)
             yield running
 
     with one_line_errors():
         arguments = relay_settings(to, settings, options)
+        aliases = options["aliases"] and Aliases(options["aliases"], [own_name(options["helo"])])
         # A mistyped path would otherwise look like a spool with nothing to send.
         Spool(path, create=not once).close()
-        run_server(settings, relaying(), [routes.reload] if (routes := arguments["routes"]) else [])
+        files = arguments["routes"], aliases
+        run_server(settings, relaying(), [file.reload for file in files if file])
     for tally in (running.tally for running in started):
         log.info(
             "relay ended", delivered=tally.delivered, deferred=tally.deferred, failed=tally.failed

@@ -263,3 +263,18 @@ def test_a_users_pipelines_come_before_the_spool_and_before_the_next_hop(tmp_pat
         send(server.port, b"Subject: hi\r\n\r\n")
         wait_until(lambda: hop.received)
     assert hop.bodies[0].startswith(b"X-Late: 1\r\nX-Early: 1\r\nReceived: ")
+
+
+@pytest.mark.parametrize("loop", ["asyncio", "trio"])
+@pytest.mark.parametrize("command", ["serve smtp --relay", "relay --to"])
+def test_a_bounce_goes_where_the_aliases_say(tmp_path, command, loop):
+    (tmp_path / "aliases").write_text("root: ops@y.test, ann\n")
+    fill(tmp_path / "s", mail(sender="root@me.test", to="no@y.test"))
+    options = ["--spool", "s", "--aliases", "aliases", "--helo", "me.test", "--backend", loop]
+    options += ["--hostname", "me.test"] * command.startswith("serve")
+    with (
+        next_hop({"RCPT TO:<no@y.test>": "550 no"}.get) as hop,
+        served(*command.split(), hop.to, *options, cwd=tmp_path),
+    ):
+        wait_until(lambda: hop.received)
+    assert hop.received[0][:2] == ("", ["ops@y.test", "ann@me.test"])

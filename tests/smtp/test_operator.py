@@ -162,3 +162,17 @@ def test_mail_is_not_listed_as_being_sent_by_a_relay_that_has_died(tmp_path):
         assert [entry.state for entry in entries(tmp_path)] == ["sending"]
         fcntl.flock(claims._file, fcntl.LOCK_UN)  # As a kill does.
         assert [entry.state for entry in entries(tmp_path)] == ["queued"]
+
+
+async def test_a_retry_deletes_every_part_of_a_bounce_for_several_people(tmp_path, command):
+    (tmp_path / "aliases").write_text("a@x.test: b@one.test, c@two.test\n")
+    fill(tmp_path, mail())
+    with next_hop(lambda said: said[:4] == "RCPT" and ("550" if "@y." in said else "450")) as hop:
+        (routes := tmp_path / "r").write_text(f'[[route]]\ndomains = "one.test"\nto = "{hop.to}"')
+        await drain(tmp_path, hop.to, routes=routes, aliases=smtp.Aliases(tmp_path / "aliases"))
+    assert hop.count("RCPT") == 3
+    command("retry --all")
+    with smtp.Spool(tmp_path) as spool:
+        assert spool.stats().depth == 1
+        with spool.database.reading() as db:
+            assert db.execute("SELECT count(*) FROM messages").fetchone() == (1,)

@@ -3,12 +3,13 @@
 from contextlib import closing
 
 from pipeflow.servers.smtp import Schedule
+from pipeflow.servers.smtp._relay.bounce import Bouncer
 from pipeflow.servers.smtp._relay.claims import Demand, SpoolClaims
 from pipeflow.servers.smtp._relay.routes import RouteTable
 
 
 def relay(spool, **schedule):
-    return closing(SpoolClaims(spool, Schedule(**schedule), "mx.test"))
+    return closing(SpoolClaims(spool, Schedule(**schedule), Bouncer("mx.test")))
 
 
 def exchange(claims, finished, wanted, **options):

@@ -22,11 +22,11 @@ from pipeflow.extend import as_flow, declaration_of, log_failure, server_pool, s
 from pipeflow.net import Server
 from pipeflow.stages import tcplisten
 
+from .._directory import Aliases
 from .._finishing import finish
 from .._message import Message
 from .._protocol.policy import MAX_RECIPIENTS, MAX_SIZE, Policy
 from ..stages import maildir, mbox, spool
-from .directory import Aliases
 from .pickup import picking_up
 from .session import LoginHook, ReceiverSettings, RecipientHook, session
 

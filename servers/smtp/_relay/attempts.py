@@ -23,7 +23,7 @@ from .._message import Message
 from .._protocol.client import Delivery
 from .._spool.notes import Notes
 from .._spool.rows import destination_of, insert, read_envelope, waiting
-from .bounce import bounce
+from .bounce import Bouncer
 
 log = Logger("pipeflow.smtp")
 
@@ -114,7 +114,7 @@ def set_aside(db: sqlite3.Connection, key: int, damage: BaseException) -> None:
 
 
 def record(
-    db: sqlite3.Connection, claim: ClaimedMessage, schedule: Schedule, hostname: str, now: float
+    db: sqlite3.Connection, claim: ClaimedMessage, schedule: Schedule, bouncer: Bouncer, now: float
 ) -> str:
     """Write down an attempt. Returns delivered, deferred or failed, or "" if it counts as none."""
     if isinstance(claim.error, Withdrawn):
@@ -123,7 +123,7 @@ def record(
     try:
         if isinstance(claim.error, DamagedMessage):
             raise claim.error
-        return _record(db, claim, schedule, hostname, now)
+        return _record(db, claim, schedule, bouncer, now)
     except KeyError:
         return ""  # It was deleted meanwhile, and stays so.
     except DamagedMessage as damage:
@@ -132,7 +132,7 @@ def record(
 
 
 def _record(
-    db: sqlite3.Connection, claim: ClaimedMessage, schedule: Schedule, hostname: str, now: float
+    db: sqlite3.Connection, claim: ClaimedMessage, schedule: Schedule, bouncer: Bouncer, now: float
 ) -> str:
     message, error = claim.message, claim.error
     stored, before = read_envelope(db, claim.key)  # An operator may have taken recipients out.
@@ -166,7 +166,7 @@ def _record(
         _copy_to_whole(db, claim.part_of, latest, attempts, now + schedule.keep_failed)
     failures = {to: fate for to, fate in latest.items() if fate.state == "failed"}
     if failures and message.sender:  # RFC 5321 §6.1: a bounce is never bounced.
-        _bounce(db, claim, failures, hostname)
+        _bounce(db, claim, failures, bouncer)
     for to, fate in (failures if isinstance(error, Unreachable) else latest).items():
         if fate.state != "delivered":
             log.warning(f"delivery {fate.state}", id=message.id, to=to, reason=fate.reason)
@@ -206,13 +206,13 @@ def _copy_to_whole(
 
 
 def _bounce(
-    db: sqlite3.Connection, claim: ClaimedMessage, failures: dict[str, Outcome], hostname: str
+    db: sqlite3.Connection, claim: ClaimedMessage, failures: dict[str, Outcome], bouncer: Bouncer
 ) -> None:
     try:
         start = next(claim.message.blocks(), b"")
     except DamagedMessage:
         start = b""
-    key = insert(db, [bounce(claim.message, start, failures, hostname, claim.arrived)])
+    key = insert(db, [bouncer.report(claim.message, start, failures, claim.arrived)])
     db.execute("UPDATE messages SET bounce_of = ? WHERE key = ?", (claim.part_of or claim.key, key))
 
 

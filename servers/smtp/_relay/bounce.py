@@ -4,8 +4,10 @@ import quopri
 import re
 import textwrap
 from collections.abc import Mapping
+from dataclasses import dataclass
 from email.utils import formatdate
 
+from .._directory import Aliases
 from .._errors import Outcome, printable
 from .._headers import LINE_END, headers_of
 from .._idna import ascii_address
@@ -13,6 +15,20 @@ from .._lines import as_lines
 from .._message import Message, new_id
 
 MAX_RETURNED = 64 << 10
+
+
+@dataclass(frozen=True)
+class Bouncer:
+    """A relay's bounces pass no receiver, so it applies the aliases itself."""
+
+    hostname: str
+    aliases: Aliases | None = None
+
+    def report(
+        self, original: Message, start: bytes, failures: Mapping[str, Outcome], arrived: float
+    ) -> Message:
+        message = bounce(original, start, failures, self.hostname, arrived)
+        return message if self.aliases is None else self.aliases.expand(message)
 
 
 def bounce(

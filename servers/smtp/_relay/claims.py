@@ -35,6 +35,7 @@ from .._spool.rows import (
 )
 from .._spool.spool import Spool, SpooledBody
 from .attempts import ClaimedMessage, Schedule, record, set_aside
+from .bounce import Bouncer
 from .picking import Rotation, routes_with_mail
 from .routes import RouteTable
 
@@ -66,7 +67,7 @@ class SpoolClaims:
     """
 
     def __init__(
-        self, spool: Spool, schedule: Schedule, hostname: str, *, once: bool = False
+        self, spool: Spool, schedule: Schedule, bouncer: Bouncer, *, once: bool = False
     ) -> None:
         self.reclaim = spool.database.reclaim
         self.unfinished = False  # Whether the last exchange left work that the next can do at once.
@@ -74,7 +75,7 @@ class SpoolClaims:
         self._due_by = time.time() if once else math.inf
         self._database = spool.database
         self._schedule = schedule
-        self._hostname = hostname
+        self._bouncer = bouncer
         self._relays = spool.path / "relays"
         self._name = f"{RELAY}{os.getpid()}-{new_id()}"
         self._next_sweep = self._next_look = 0.0
@@ -110,7 +111,7 @@ class SpoolClaims:
                 db.execute(f"DELETE FROM messages WHERE key {IN_LIST}", (json.dumps(done),))
             for claim in finished:
                 if claim.error or claim.has_history:
-                    claim.result = record(db, claim, self._schedule, self._hostname, now)
+                    claim.result = record(db, claim, self._schedule, self._bouncer, now)
             if not demands:
                 return
             if behind or time.monotonic() >= self._next_look:
@@ -150,7 +151,7 @@ class SpoolClaims:
             claims = self._claim(db, [key for (key,) in overdue])
             for claim in claims:
                 claim.error = error
-                claim.result = record(db, claim, self._schedule, self._hostname, now)
+                claim.result = record(db, claim, self._schedule, self._bouncer, now)
             if not claims:
                 query = f"SELECT max(key), count(*) FROM ({following})"
                 last, count = db.execute(query, (after,)).fetchone()

@@ -17,6 +17,7 @@ from typing import Any, Literal
 import pipeflow as pf
 from pipeflow.extend import as_flow
 
+from .._directory import Aliases
 from .._finishing import finish
 from .._message import Message
 from .attempts import Schedule, Tally
@@ -104,6 +105,7 @@ async def relay(
     once: bool = False,
     schedule: Schedule = Schedule(),  # noqa: B008 - it is frozen
     hostname: str | None = None,
+    aliases: Aliases | None = None,
     access_log: bool = False,
     grace: float | None = 30.0,
     plain: bool = False,
@@ -112,7 +114,7 @@ async def relay(
 
     `to` is HOST:PORT, or the flow that each process runs, such as `send(...)` with its options.
     It gets the mail that none of `routes` takes. On every route, a message first passes through
-    `before`, such as `dkim(...)`, at each attempt.
+    `before`, such as `dkim(...)`, at each attempt. `aliases` are for the bounces that it makes.
 
     A spool that cannot be used ends the relay with a `pf.StageError`, caused by a `SpoolError`.
     """
@@ -126,6 +128,7 @@ async def relay(
         once=once,
         schedule=schedule,
         hostname=hostname,
+        aliases=aliases,
         tally=tally,
         access_log=access_log,
     )

@@ -8,11 +8,13 @@ from typing import Any
 import pipeflow as pf
 from pipeflow.extend import Delay, Work, builtin
 
+from .._directory import Aliases
 from .._message import Message
 from .._protocol.policy import own_name
 from .._spool.sharing import spool_of_run
 from .._spool.spool import Spool
 from .attempts import Schedule, Tally
+from .bounce import Bouncer
 from .claims import SpoolClaims
 from .recorder import Recorder, Routing
 
@@ -24,6 +26,7 @@ def spooled(
     once: bool = False,
     schedule: Schedule = Schedule(),  # noqa: B008 - it is frozen
     hostname: str | None = None,
+    aliases: Aliases | None = None,
     tally: Tally | None = None,
     access_log: bool = False,
     routing: Routing = Routing(),  # noqa: B008 - it is frozen
@@ -31,15 +34,15 @@ def spooled(
     """Write each message in a spool as it falls due, and remove it when its receipt succeeds.
 
     The recipients' domains take turns. A `Reject` with a 5xx code fails the message, as does a
-    filter that drops it; its sender gets a bounce from `hostname`. Any other error has it tried
-    again, by `schedule`. With `once`, the stage ends when nothing more is due. `tally` is kept up
-    to date; `access_log` logs successes. `routing` is for `relay_pipeline` to give.
+    filter that drops it; its sender gets a bounce from `hostname`, by way of `aliases`. Any other
+    error has it tried again, by `schedule`. With `once`, the stage ends when nothing more is due.
+    `tally` is kept up to date; `access_log` logs successes. `routing` is for `relay_pipeline`.
     """
-    name = own_name(hostname)
+    bouncer = Bouncer(own_name(hostname), aliases)
 
     @contextmanager
     def claims(opened: AbstractContextManager[Spool]) -> Iterator[SpoolClaims]:
-        with opened as spool, closing(SpoolClaims(spool, schedule, name, once=once)) as held:
+        with opened as spool, closing(SpoolClaims(spool, schedule, bouncer, once=once)) as held:
             yield held
 
     async def work(io: pf.IO[Any, Message]) -> None:

@@ -241,8 +241,9 @@ def _start_afresh(db: sqlite3.Connection, key: int, now: float) -> list[tuple[in
         (now, json.dumps(done), destination_of(waiting(message.recipients, done)), key),
     ).rowcount:
         return []
-    bounces = db.execute("SELECT key, state FROM messages WHERE bounce_of = ?", (key,)).fetchall()
-    db.execute("DELETE FROM messages WHERE bounce_of = ?", (key,))
+    keys = [each for (each,) in db.execute("SELECT key FROM messages WHERE bounce_of = ?", (key,))]
+    bounces = _states(db, keys)  # One for an alias may have been divided.
+    db.execute(f"DELETE FROM messages WHERE {_WITH_PARTS}", (json.dumps(keys),))
     return bounces
 
 

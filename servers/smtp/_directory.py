@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from .._disk import read_lines
-from .._message import Message
-from .._patterns import Addresses, canonical
+from ._disk import read_lines
+from ._message import Message
+from ._patterns import Addresses, canonical
 
 _TARGET = re.compile(r'(?:"[^"]*"|[^,])+')
 
