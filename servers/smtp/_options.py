@@ -1,6 +1,8 @@
 """The options that `serve smtp --relay` and `relay` share."""
 
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
@@ -8,8 +10,11 @@ import click
 from ._arguments import DURATION, FILE
 from ._keys import SigningKey
 from ._relay.attempts import Schedule
+from ._relay.credentials import HopFiles, client_context, read_password
+from ._relay.hop import Hop
 from ._relay.routes import Routes
-from ._relay.sending import client_context, read_password, send
+from ._relay.sending import send_to
+from ._spool.notes import ask_for_retry
 from .stages import dkim
 
 if TYPE_CHECKING:
@@ -71,11 +76,13 @@ def refuse_relay_options() -> None:
             raise click.UsageError(f"--{flag} is about the next hop, and so needs --relay")
 
 
-def relay_settings(to: str, settings: "Settings", options: dict[str, Any]) -> dict[str, Any]:
-    """The arguments, after the spool, that `relay` and `relay_pipeline` share."""
+def relay_settings(
+    spool: str, to: str, settings: "Settings", options: dict[str, Any]
+) -> tuple[dict[str, Any], list[Callable[[], None]]]:
+    """The arguments after `spool` that `relay` and `relay_pipeline` share, and what SIGHUP does."""
     password_file, ca_file, file = options["password_file"], options["ca_file"], options["routes"]
     common = {"helo": options["helo"], "timeout": options["reply_timeout"]}
-    process = send(
+    hop = Hop.of(
         to,
         tls=options["tls"],
         user=options["user"],
@@ -87,12 +94,19 @@ def relay_settings(to: str, settings: "Settings", options: dict[str, Any]) -> di
     if options["dkim"]:
         signing = dkim(*map(SigningKey.named, options["dkim"]))
         before = signing if before is None else before | signing
-    return {
-        "to": process,
+    routes = None if file is None else Routes(file, **common)
+    rereads = [routes.reload] if routes else []
+    if password_file or ca_file:
+        # A route that has paused over the old ones should try the new ones at once.
+        end_pauses = partial(ask_for_retry, Path(spool).absolute())
+        rereads += [HopFiles(hop, password_file, ca_file).reload, end_pauses]
+    arguments = {
+        "to": send_to(hop),
         "processes": settings.processes,
-        "routes": None if file is None else Routes(file, **common),
+        "routes": routes,
         "before": before,
         "schedule": Schedule(*(options[name] for name in _WAITS)),
         "hostname": options["helo"],
         "access_log": options["access_log"],
     }
+    return arguments, rereads

@@ -1,7 +1,7 @@
 """`pipeflow serve smtp`, and the commands `relay`, `spool`, `sendmail`, `dkim` and `password`."""
 
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
@@ -82,16 +82,16 @@ def command(settings: Settings, to: str | None, **options: Any) -> None:
         aliases = options["aliases"] and Aliases(
             options["aliases"], [policy.hostname, *policy.domains]
         )
-        alongside = routes = None
+        alongside = None
+        rereads: list[Callable[[], None]] = []
         if to is None:
             refuse_relay_options()
         elif options["spool"] is None:
             raise click.UsageError("--relay needs --spool, to keep mail until it is delivered")
         else:
             options["helo"] = options["helo"] or options["hostname"]
-            relaying = relay_settings(to, settings, options)
+            relaying, rereads = relay_settings(options["spool"], to, settings, options)
             alongside = relay_pipeline(options["spool"], aliases=aliases, **relaying)
-            routes = relaying["routes"]
         accounts = options["auth_file"] and Accounts(options["auth_file"])
         known = options["recipients"] and KnownRecipients(options["recipients"])
         if known and not policy.domains:
@@ -123,8 +123,8 @@ def command(settings: Settings, to: str | None, **options: Any) -> None:
             access_log=options["access_log"],
             alongside=alongside,
         )
-        files = routes, accounts, aliases, known
-        run_server(settings, server, [file.reload for file in files if file])
+        rereads += [file.reload for file in (accounts, aliases, known) if file]
+        run_server(settings, server, rereads)
 
 
 # Each connection may have a megabyte of text in memory, so the shared default is too high.
@@ -169,12 +169,11 @@ def relay(settings: Settings, path: str, to: str, once: bool, **options: Any) ->
             yield running
 
     with one_line_errors():
-        arguments = relay_settings(to, settings, options)
+        arguments, rereads = relay_settings(path, to, settings, options)
         aliases = options["aliases"] and Aliases(options["aliases"], [own_name(options["helo"])])
         # A mistyped path would otherwise look like a spool with nothing to send.
         Spool(path, create=not once).close()
-        files = arguments["routes"], aliases
-        run_server(settings, relaying(), [file.reload for file in files if file])
+        run_server(settings, relaying(), [*rereads, aliases.reload] if aliases else rereads)
     for tally in (running.tally for running in started):
         log.info(
             "relay ended", delivered=tally.delivered, deferred=tally.deferred, failed=tally.failed

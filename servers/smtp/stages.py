@@ -11,8 +11,9 @@ from ._finishing import changing
 from ._keys import SigningKey
 from ._message import Message
 from ._receiver.sinks import adding_to, open_maildir, open_mbox, store
+from ._relay.credentials import client_context, read_password
 from ._relay.hop import TIMEOUT, Hop
-from ._relay.sending import Sender, client_context, read_password
+from ._relay.sending import Sender
 from ._spool.sharing import spool_of_run
 
 __all__ = ["dkim", "maildir", "mbox", "smtp", "spool"]

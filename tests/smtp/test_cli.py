@@ -13,10 +13,12 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
+import trustme
 from click.testing import CliRunner
 from support.commands import in_process
 from support.processes import served, wait_until
-from support.smtp import AWKWARD, entries, fill, mail, next_hop, refusal_of, text_of
+from support.smtp import AWKWARD, HANG_UP, entries, fill, mail, next_hop, refusal_of, text_of
+from support.sockets import authority, server_tls
 
 from pipeflow.cli.main import main
 from pipeflow.servers.smtp import Spool
@@ -278,3 +280,44 @@ def test_a_bounce_goes_where_the_aliases_say(tmp_path, command, loop):
     ):
         wait_until(lambda: hop.received)
     assert hop.received[0][:2] == ("", ["ops@y.test", "ann@me.test"])
+
+
+@pytest.mark.parametrize("loop", ["asyncio", "trio"])
+@pytest.mark.parametrize("command", ["serve smtp --relay", "relay --to"])
+def test_sighup_rereads_the_password_and_keeps_it_if_the_file_is_empty(tmp_path, command, loop):
+    def script(said):
+        if said.startswith("AUTH") and base64.b64decode(said.split()[-1]) != b"\0ann\0new":
+            return "535 no"
+        return said == "." and "250 taken" + HANG_UP  # So that each message needs a login.
+
+    def change(password):
+        (tmp_path / "password").write_text(password)
+        server.process.send_signal(signal.SIGHUP)
+
+    (tmp_path / "password").write_text("old\n")
+    fill(tmp_path / "s", mail())
+    options = f"--spool s --tls none --user ann --password-file password --backend {loop}"
+    with (
+        next_hop(script, offers=["AUTH PLAIN"]) as hop,
+        served(*command.split(), hop.to, *options.split(), cwd=tmp_path) as server,
+    ):
+        server.wait_for("the next hop is unreachable")
+        change("new\n")
+        wait_until(lambda: hop.received)
+        change("")
+        assert "no password" in server.wait_for("the old settings stay")["reason"]
+        fill(tmp_path / "s", mail())
+        wait_until(lambda: len(hop.received) == 2)
+
+
+def test_sighup_rereads_the_authorities(tmp_path):
+    trustme.CA().cert_pem.write_to_path(file := tmp_path / "ca.pem")
+    fill(tmp_path / "s", mail())
+    with (
+        next_hop(offers=["STARTTLS"], tls=server_tls()) as hop,
+        served("relay", "--spool", tmp_path / "s", "--to", hop.to, "--ca-file", file) as server,
+    ):
+        assert "certificate" in server.wait_for("the next hop is unreachable")["reason"]
+        authority().cert_pem.write_to_path(file)
+        server.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: hop.received)

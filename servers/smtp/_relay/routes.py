@@ -19,8 +19,9 @@ from .._disk import read_lines
 from .._message import Message
 from .._patterns import Addresses, Domains, domain_of
 from .._protocol.policy import own_name
+from .credentials import client_context, read_password
 from .hop import TIMEOUT
-from .sending import client_context, read_password, send
+from .sending import send
 from .shares import Processes
 
 DEFAULT = "default"

@@ -1,6 +1,5 @@
 """The `smtp` stage: one of the paper's processes, with its one connection."""
 
-import os
 import ssl
 import time
 from collections.abc import Sequence
@@ -11,7 +10,6 @@ import anyio.to_thread
 import pipeflow as pf
 from pipeflow.extend import Bell, Delay, Logger, Work, builtin
 
-from .._disk import read_lines
 from .._errors import (
     LoginDemanded,
     Outcome,
@@ -62,28 +60,12 @@ def send(
     hops = [Hop.of(name, tls, user, password, context, helo, timeout) for name in names]
     for hop in hops[:-1]:
         hop.has_spare = True
-    return _smtp(*hops)
+    return send_to(*hops)
 
 
 def sends_mail(flow: pf.Flow[Any, Any]) -> bool:
     kinds = (node.call.declaration for node in flow.graph.nodes)
     return any(Message in kind.takes and kind.effects for kind in kinds)
-
-
-def read_password(file: str | os.PathLike[str]) -> str:
-    """The first line of `file`. Raises ValueError."""
-    password = read_lines(file)[0]
-    if not password:
-        raise ValueError(f"{file} has no password on its first line")
-    return password
-
-
-def client_context(ca_file: str) -> ssl.SSLContext:
-    """A context that trusts only the authorities in `ca_file`. Raises ValueError."""
-    try:
-        return ssl.create_default_context(cafile=ca_file)
-    except OSError as error:
-        raise ValueError(f"cannot load authorities from {ca_file}: {error.strerror}") from None
 
 
 @builtin(
@@ -95,7 +77,7 @@ def client_context(ca_file: str) -> ssl.SSLContext:
     discards_output=True,
     in_specs=False,
 )
-def _smtp(*hops: Hop) -> Work[Message, Message]:
+def send_to(*hops: Hop) -> Work[Message, Message]:
     return lambda io: Sender(io, *hops).run()
 
 
