@@ -17,6 +17,7 @@ _LAZY = {
     "Filter": "_spool.entries",
     "Message": "_message",
     "Outcome": "_errors",
+    "Pickup": "_receiver.pickup",
     "Recipient": "_protocol.events",
     "Reject": "_errors",
     "Relay": "_relay.relay",
@@ -53,6 +54,7 @@ if TYPE_CHECKING:
     from ._keys import SigningKey
     from ._message import Message
     from ._protocol.events import Recipient
+    from ._receiver.pickup import Pickup
     from ._receiver.server import pipeline, serve
     from ._relay.attempts import Schedule, Tally
     from ._relay.relay import Relay, relay, relay_pipeline
@@ -71,6 +73,7 @@ __all__ = [
     "Filter",
     "Message",
     "Outcome",
+    "Pickup",
     "Recipient",
     "Reject",
     "Relay",

@@ -9,11 +9,12 @@ import os
 import stat
 import time
 from contextlib import suppress
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 MODE = stat.S_ISGID | stat.S_ISVTX | 0o777
 READY, UNFINISHED, REFUSED = ".mail", ".part", ".refused"
 FORMAT = b"pipeflow-pickup 1\n"
+_MAX_ENVELOPE = 1 << 20
 
 
 class Letter(NamedTuple):
@@ -59,3 +60,27 @@ def drop(letter: Letter, directory: str) -> str:
     finally:
         os.close(descriptor)
     return name + READY
+
+
+def open_letter(path: str | os.PathLike[str]) -> BinaryIO:
+    """Anyone may have put it there, and it could be a link or a pipe. Raises OSError."""
+    return open(path, "rb", opener=lambda at, how: os.open(at, how | os.O_NOFOLLOW | os.O_NONBLOCK))
+
+
+def read_envelope(file: BinaryIO) -> Letter:
+    """The letter without its text, which is the rest of `file`. Raises ValueError."""
+    import json
+
+    info = os.fstat(file.fileno())
+    if not stat.S_ISREG(info.st_mode) or info.st_nlink > 1 or file.read(len(FORMAT)) != FORMAT:
+        raise ValueError("it is not a file that this sendmail has written")
+    try:
+        letter = Letter._make([*json.loads(file.readline(_MAX_ENVELOPE)), b""])
+        is_sound = all(isinstance(word, str) for word in letter[:5]) and type(letter.to) is list
+        words = [letter.sender, letter.user, letter.date, letter.id, *letter.to]
+        is_sound = is_sound and bool(letter.to) and all(map(str.isprintable, words))
+    except (TypeError, ValueError, RecursionError):
+        is_sound = False
+    if not is_sound:
+        raise ValueError("its envelope is damaged")
+    return letter

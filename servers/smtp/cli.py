@@ -20,6 +20,7 @@ from ._options import refuse_relay_options, relay_options, relay_settings
 from ._patterns import domain_of
 from ._protocol.policy import MAX_RECIPIENTS, Policy, own_name
 from ._receiver.passwords import Accounts, hash_password
+from ._receiver.pickup import Pickup
 from ._receiver.server import MAX_CONNECTIONS, PORT, serve
 from ._receiver.sinks import open_maildir, open_mbox, open_spool
 from ._relay.relay import Relay, relay_pipeline
@@ -100,6 +101,7 @@ def command(settings: Settings, to: str | None, **options: Any) -> None:
         def is_known(to: str) -> bool:
             return domain_of(to) not in policy.domains or to in known or to in (aliases or ())
 
+        pickup = None if options["pickup"] is None else Pickup(options["pickup"])
         flow, scratch = _sink(settings, options)
         server = serve(
             flow,
@@ -119,12 +121,12 @@ def command(settings: Settings, to: str | None, **options: Any) -> None:
             # With a relay, --processes counts its connections, and must not hold clients up.
             processes=settings.processes if to is None else None,
             scratch=scratch,
-            pickup=options["pickup"],
+            pickup=pickup,
             access_log=options["access_log"],
             alongside=alongside,
         )
         rereads += [file.reload for file in (accounts, aliases, known) if file]
-        run_server(settings, server, rereads)
+        run_server(settings, server, [*rereads, pickup.retry] if pickup else rereads)
 
 
 # Each connection may have a megabyte of text in memory, so the shared default is too high.

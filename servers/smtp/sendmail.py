@@ -19,6 +19,7 @@ from typing import BinaryIO
 
 from ._dropping import MODE, Letter, drop, is_prepared
 from ._idna import ascii_address, with_ascii_header_domains
+from ._overview import overview, pickup_listing
 
 VARIABLE = "PIPEFLOW_SENDMAIL_TO"
 DEFAULT_SERVER = "127.0.0.1:2525"
@@ -97,9 +98,11 @@ def _run(arguments: Sequence[str], name: str) -> int:
         sys.stdout.write(USAGE)
     elif options.get("-q", "")[:1].isdigit():
         pass  # An interval for running the queue, which the relay does by itself.
-    elif "-q" in options or mode == "p":
+    elif mode == "p":
+        _list_queue()
+    elif "-q" in options:
         with closing(_connect(_receiver(), can_wait=False)) as client:
-            _ask_about_queue(client, "LIST" if mode == "p" else "RETRY")
+            _ask_about_queue(client, "RETRY")
     elif mode == "s":
         _pass_through()
     elif mode in ("m", "v"):
@@ -366,6 +369,20 @@ def _connect(where: str, *, can_wait: bool) -> smtplib.SMTP:
         client.close()
         raise
     return client
+
+
+def _list_queue() -> None:
+    try:
+        client = _connect(_receiver(), can_wait=False)
+    except (Failure, OSError):
+        # The spool is out of sight, but this is just when mail gathers in the pickup directory.
+        if is_prepared(_pickup()) and (
+            (left := pickup_listing(_pickup())).waiting or left.given_up
+        ):
+            print("\n".join(overview(left)))
+        raise
+    with closing(client):
+        _ask_about_queue(client, "LIST")
 
 
 def _ask_about_queue(client: smtplib.SMTP, what: str) -> None:

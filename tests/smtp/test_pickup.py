@@ -3,11 +3,13 @@
 import io
 import os
 import re
+import signal
 import socket
 import stat
 from pathlib import Path
 from types import SimpleNamespace
 
+import anyio.to_thread
 import pytest
 from structlog.testing import capture_logs
 from support.processes import served, wait_until
@@ -162,3 +164,52 @@ def test_workers_take_each_message_once(box, run, tmp_path):
         assert server.stop() == 0
     names = [to for entry in entries(tmp_path / "s") for to in entry.recipients]
     assert sorted(names) == sorted(f"{n}@y.test" for n in range(20))
+
+
+@pytest.mark.parametrize("sink", [smtp.spool, smtp.maildir])
+async def test_mailq_lists_what_waits_there_and_q_tries_it_now(
+    box, run, tmp_path, monkeypatch, capsys, sink
+):
+    def check(address):
+        if is_busy:
+            raise smtp.Reject(450, "4.2.0 Later")
+
+    async def ask(option):
+        to = f"127.0.0.1:{server.port}"
+        assert await anyio.to_thread.run_sync(lambda: run(option, to=to)) == 0
+        return capsys.readouterr().out
+
+    monkeypatch.setattr(pickup, "RETRY_AFTER", 3600)
+    is_busy = True
+    if sink is smtp.spool:
+        smtp.Spool(tmp_path / "s").close()  # As the command does before it listens.
+    assert run("-f", "a@x.test", "b@y.test") == 0
+    (box / "0.mail").write_text("nonsense")
+    with capture_logs() as logs:
+        async with smtp.serve(sink(tmp_path / "s"), port=0, recipient=check, pickup=box) as server:
+            await until(lambda: "mail from sendmail deferred" in [log["event"] for log in logs])
+            listed = await ask("-bp")
+            assert "from <a@x.test>\n    queued     <b@y.test>\n" in listed
+            assert "0.refused  refused" in listed and "-- 1 waiting, 1 given up." in listed
+            is_busy = False
+            await ask("-q")
+            await until(lambda: not any(box.glob("*.mail")))
+
+
+def test_mailq_lists_what_waits_there_while_the_receiver_is_down(box, run, capsys):
+    assert (run("-bp"), capsys.readouterr().out) == (75, "")
+    assert (run("b@y.test"), run("-bp")) == (0, 75)
+    listed, complaint = capsys.readouterr()
+    assert "<b@y.test>" in listed and "-- 1 waiting" in listed and "cannot reach" in complaint
+
+
+@pytest.mark.parametrize("loop", ["asyncio", "trio"])
+def test_sighup_tries_what_waits_there(box, run, tmp_path, loop):
+    assert run("b@y.test") == 0
+    replies = iter(["451 later"])
+    with next_hop(lambda said: said == "." and next(replies, None)) as hop:
+        options = ["--pipeline", f"smtp {hop.to}", "--pickup", box, "--backend", loop]
+        with served("serve", "smtp", *options) as server:
+            server.wait_for("mail from sendmail deferred")
+            server.process.send_signal(signal.SIGHUP)
+            wait_until(lambda: hop.received, 10)

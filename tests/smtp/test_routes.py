@@ -199,6 +199,26 @@ async def test_each_route_has_its_own_login_connections_and_rate(spool, routes, 
     assert times[5] - began >= 1
 
 
+async def test_mail_that_waits_for_a_routes_rate_is_listed_as_queued(spool, routes):
+    fill(spool, *(mail(to=f"a@{n % 3}.test") for n in range(9)))
+    with next_hop() as own, next_hop() as hop:
+        file = routes({"domains": "*.test", "to": hop.to, "rate": "2/h"})
+        async with smtp.relay(spool, own.to, routes=file) as relay:
+            await until(lambda: relay.tally.delivered == 2)
+            fill(spool, mail(to="a@other.example"))  # So the relay has looked at the spool again.
+            await until(lambda: relay.tally.delivered == 3)
+            assert [entry.state for entry in entries(spool)] == ["queued"] * 7
+
+
+@pytest.mark.backends("asyncio", "trio")
+async def test_domains_take_turns_at_a_routes_rate(spool, routes, monkeypatch):
+    monkeypatch.setattr("pipeflow.servers.smtp._relay.allowance.SOON", 0.05)
+    fill(spool, *(mail(to=f"a@{n // 3}.test") for n in range(6)))
+    with next_hop() as hop:
+        await drain(spool, hop.to, routes=routes({"domains": "*", "to": hop.to, "rate": 1.9}))
+    assert [to for _, (to,), _ in hop.received] == ["a@0.test", "a@1.test"] * 3
+
+
 async def test_a_stop_does_not_wait_for_a_routes_rate(spool, routes):
     fill(spool, *(mail() for _ in range(5)))
     with next_hop() as hop, anyio.fail_after(15):

@@ -3,9 +3,7 @@
 It goes in through the receiver's own socket, so that every rule holds as for any local client.
 """
 
-import json
 import os
-import stat
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -19,7 +17,17 @@ from pipeflow import net
 from pipeflow.extend import Bell, Logger, builtin
 
 from .._disk import make_directory, try_lock
-from .._dropping import FORMAT, MODE, READY, REFUSED, UNFINISHED, Letter, drop, is_prepared
+from .._dropping import (
+    MODE,
+    READY,
+    REFUSED,
+    UNFINISHED,
+    Letter,
+    drop,
+    is_prepared,
+    open_letter,
+    read_envelope,
+)
 from .._protocol.policy import Policy
 from .._protocol.trust import is_on_this_machine
 from ..sendmail import hand_over
@@ -29,15 +37,26 @@ log = Logger("pipeflow.smtp")
 LOOK_EVERY = 1.0
 RETRY_AFTER = 60.0
 _ABANDONED_AFTER = 3600.0
-_MAX_ENVELOPE = 1 << 20
 _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
+class Pickup:
+    """A directory in which any user's `sendmail` may leave mail for a receiver."""
+
+    def __init__(self, directory: str | os.PathLike[str]) -> None:
+        self.directory = Path(directory).absolute()
+        self._retries = 0
+
+    def retry(self) -> None:
+        """Try the mail that waits there within a second, though it has just been deferred."""
+        self._retries += 1
+
+
 def picking_up(
-    directory: str | os.PathLike[str], endpoints: Sequence[net.Endpoint], policy: Policy
+    pickup: Pickup, endpoints: Sequence[net.Endpoint], policy: Policy
 ) -> pf.Flow[Any, Any]:
-    """Open `directory` to all, and give the stage that empties it. Raises ValueError or OSError."""
-    where, path = _way_in(endpoints, policy), Path(directory).absolute()
+    """Open the directory to all, and give the stage that empties it. Raises ValueError, OSError."""
+    where, path = _way_in(endpoints, policy), pickup.directory
     make_directory(path)
     if not is_prepared(str(path)):
         if any(path.iterdir()) and not is_prepared(str(path)):  # Another worker may be quicker.
@@ -47,7 +66,7 @@ def picking_up(
     is_ours = info.st_uid == os.geteuid() and info.st_gid in (os.getegid(), *os.getgroups())
     if not (is_prepared(str(path)) and is_ours):
         raise ValueError(f"the pickup directory {path} must belong to our own user and group")
-    return _pickup(path, where, policy.max_size)
+    return _pickup(pickup, where, policy.max_size)
 
 
 def _way_in(endpoints: Sequence[net.Endpoint], policy: Policy) -> str:
@@ -61,9 +80,12 @@ def _way_in(endpoints: Sequence[net.Endpoint], policy: Policy) -> str:
 
 
 @builtin("pickup", inputs=0, outputs=0, stepped=False, effects=True, in_specs=False)
-async def _pickup(io: pf.IO[Any, Any], directory: Path, where: str, max_size: int) -> None:
+async def _pickup(io: pf.IO[Any, Any], pickup: Pickup, where: str, max_size: int) -> None:
     put_off: dict[Path, float] = {}
+    directory, retries = pickup.directory, pickup._retries
     while not io.stopping:
+        if retries != pickup._retries:
+            put_off, retries = {}, pickup._retries
         put_off = {path: until for path, until in put_off.items() if until > io.now()}
         try:
             paths = (
@@ -96,8 +118,7 @@ def _ready(directory: Path) -> list[Path]:
 def _take(path: Path, where: str, max_size: int) -> Path | None:
     """Returns the file, if it must be tried again later."""
     try:
-        # Anyone may have put it there, and it could be a link or a pipe.
-        with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+        with open_letter(path) as file:
             if not try_lock(file.fileno()) or not path.exists():
                 return None  # Another worker has it, or has had it.
             try:
@@ -129,18 +150,7 @@ def _submit(letter: Letter, path: Path, where: str) -> Path | None:
 
 
 def _read(file: BinaryIO, max_size: int) -> Letter:
-    info = os.fstat(file.fileno())
-    if not stat.S_ISREG(info.st_mode) or info.st_nlink > 1 or file.read(len(FORMAT)) != FORMAT:
-        raise ValueError("it is not a file that this sendmail has written")
-    try:
-        letter = Letter._make([*json.loads(file.readline(_MAX_ENVELOPE)), file.read(max_size + 1)])
-        is_sound = all(isinstance(word, str) for word in letter[:5]) and type(letter.to) is list
-        words = [letter.sender, letter.user, letter.date, letter.id, *letter.to]
-        is_sound = is_sound and bool(letter.to) and all(map(str.isprintable, words))
-    except (TypeError, ValueError, RecursionError):
-        is_sound = False
-    if not is_sound:
-        raise ValueError("its envelope is damaged")
+    letter = read_envelope(file)._replace(text=file.read(max_size + 1))
     if len(letter.text) > max_size:
         raise ValueError(f"it is larger than {max_size:,} bytes")
     return letter

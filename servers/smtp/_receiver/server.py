@@ -27,7 +27,7 @@ from .._finishing import finish
 from .._message import Message
 from .._protocol.policy import MAX_RECIPIENTS, MAX_SIZE, Policy
 from ..stages import maildir, mbox, spool
-from .pickup import picking_up
+from .pickup import Pickup, picking_up
 from .session import LoginHook, ReceiverSettings, RecipientHook, session
 
 PORT = 2525
@@ -111,7 +111,7 @@ async def serve(
     timeout: float = ReceiverSettings.timeout,
     processes: int | Literal["auto"] | None = None,
     scratch: str | os.PathLike[str] | None = None,
-    pickup: str | os.PathLike[str] | None = None,
+    pickup: Pickup | str | os.PathLike[str] | None = None,
     access_log: bool = False,
     alongside: pf.Flow[Any, Any] | None = None,
     grace: float | None = 30.0,
@@ -134,7 +134,7 @@ async def serve(
         tls: Offer STARTTLS; or, on a `tls` endpoint or with `implicit_tls`, speak nothing else.
         processes: Clients served at once, or "auto". By default the pool grows as needed.
         scratch: The directory for messages over 1 MiB while they are in the pipeline.
-        pickup: A directory in which any user's `sendmail` may leave mail while this is down.
+        pickup: A directory, or a `Pickup`, in which `sendmail` may leave mail while this is down.
         alongside: Another pipeline, such as `relay_pipeline`, that starts and stops with this one.
 
     Raises `ValueError` for bad settings and `OSError` if it cannot listen. Hooks may be async.
@@ -144,6 +144,8 @@ async def serve(
     if not timeout > 0:
         raise ValueError("the timeout must be more than 0")
     queue = None if flow is None else _spool_in(as_flow(flow))
+    if pickup is not None and not isinstance(pickup, Pickup):
+        pickup = Pickup(pickup)
     policy = Policy(
         hostname,
         domains,
@@ -153,10 +155,10 @@ async def serve(
         starttls=tls is not None,
         auth=authenticate is not None,
         check_recipients=recipient is not None,
-        has_queue=queue is not None,
+        has_queue=queue is not None or pickup is not None,
     )
     settings = ReceiverSettings(
-        policy, tls, recipient, authenticate, timeout, scratch, access_log, queue
+        policy, tls, recipient, authenticate, timeout, scratch, access_log, queue, pickup
     )
     rest = _processes(flow, settings, processes, max_connections, aliases)
     listen = net.Endpoint.parse_all(listen)

@@ -19,8 +19,8 @@ from .._protocol.draft import Draft
 from .._protocol.events import Login, QueueRequest, Recipient, Signal
 from .._protocol.policy import Policy
 from .._protocol.server import ServerProtocol, bad_login
-from .._spool.listing import overview
-from .._spool.spool import Spool
+from .pickup import Pickup
+from .queue import answer
 
 log = Logger("pipeflow.smtp")
 
@@ -42,6 +42,7 @@ class ReceiverSettings:
     scratch: str | os.PathLike[str] | None = None
     access_log: bool = False
     spool: str | os.PathLike[str] | None = None  # The one that `sendmail -bp` lists.
+    pickup: Pickup | None = None
     flow_may_keep: bool = True  # Whether a message may still be read after it has been accepted.
 
 
@@ -129,7 +130,8 @@ class ClientHandler(net.Receiver, FailureHandler):
                 if verdict is not None and not verdict:
                     raise Reject(550, "5.1.1 No such recipient here")
             elif isinstance(event, QueueRequest):
-                self._protocol.tell(await anyio.to_thread.run_sync(self._use_queue, event))
+                places = settings.spool, settings.pickup
+                self._protocol.tell(await anyio.to_thread.run_sync(answer, event, *places))
             elif isinstance(event, Login) and not await self._ask(settings.authenticate, *event):
                 log.warning("login refused", peer=self._peer, user=event.user[:100])
                 raise bad_login()
@@ -139,20 +141,13 @@ class ClientHandler(net.Receiver, FailureHandler):
             if isinstance(event, Draft):
                 log.error("cannot keep a large message", reason=str(error))
             elif isinstance(event, QueueRequest):
-                log.error("cannot use the spool for sendmail", reason=str(error))
+                log.error("cannot use the queue for sendmail", reason=str(error))
             else:
                 log.error("a hook failed", peer=self._peer, exc_info=error)
             refusal = refusal_for(error)
             if isinstance(event, Login):
                 refusal = Reject(454, "4.7.0 Cannot check the password now")
         self._resolve(refusal)
-
-    def _use_queue(self, request: QueueRequest) -> list[str]:
-        assert self._settings.spool is not None
-        with Spool(self._settings.spool, create=False) as spool:
-            return (
-                overview(spool) if request is QueueRequest.LIST else [f"{len(spool.retry())} due"]
-            )
 
     async def _ask(self, hook: Callable[..., object] | None, *arguments: str) -> object:
         assert hook is not None

@@ -22,6 +22,7 @@ from .._errors import (
 )
 from .._message import Message
 from .._protocol.client import Delivery
+from .allowance import Allowance
 from .attempts import ClaimedMessage
 from .backoff import HopBackoff
 from .claims import MAX_BYTES_AT_ONCE, Demand
@@ -58,6 +59,7 @@ class RouteQueue:
         self,
         backoff: HopBackoff,
         shares: Shares | None,
+        allowance: Allowance | None,
         wake: Callable[[bool], None],
         *,
         once: bool,
@@ -69,6 +71,7 @@ class RouteQueue:
         self.held_back: dict[int, None] = {}  # Refused for want of a login, the earliest first.
         self.expiry_due = self.closed = self.ended = False
         self._shares, self._wake, self._once, self._access_log = shares, wake, once, access_log
+        self._allowance = allowance
         self._bell = Bell()
         self._lanes: dict[str, Lane] = {}
         self._turns: deque[Lane] = deque()  # Those that have a message, and room for it.
@@ -84,6 +87,11 @@ class RouteQueue:
     @property
     def under_way(self) -> bool:
         return bool(self._open or self._turns)
+
+    @property
+    def waits_for_rate(self) -> bool:
+        """Whether the spool has mail that only the route's rate keeps back."""
+        return self._backlog and self._rate_is_spent() and not (self.closed or self.backoff.down)
 
     @property
     def busy(self) -> bool:
@@ -145,6 +153,10 @@ class RouteQueue:
             self._searching = is_jammed and self._room_if_quick > 1
             if self._searching:
                 wanted = max(wanted, min(SCANNED_AT_ONCE, MOST_AHEAD - len(ready)))
+        if self._allowance:
+            wanted = min(wanted, self._allowance.left())
+        if self._rate_is_spent():
+            self.put_back()
         return Demand(self.number, wanted, self._room, slow, self._rotation)
 
     def supplied(self, demand: Demand) -> None:
@@ -165,6 +177,9 @@ class RouteQueue:
         for claim in claims:
             if claim.result == "deferred" and isinstance(claim.error, LoginDemanded):
                 self.held_back[claim.key] = None
+
+    def _rate_is_spent(self) -> bool:
+        return self._allowance is not None and not self._allowance.left()
 
     def _room(self, destination: str) -> int:
         """How many more to claim. It is called in the spool's thread."""
@@ -215,6 +230,8 @@ class RouteQueue:
     def _may_deal(self) -> bool:
         """Whether the first lane may go. For a spare, it brings forward one that deserves it."""
         load = self._load
+        if self._rate_is_spent():
+            return False
         if load is None or load.has_room():
             return True
         if load.spare_is_due:
@@ -236,6 +253,8 @@ class RouteQueue:
             return None
         lane.open += 1
         self._open.add(claim)
+        if self._allowance:
+            self._allowance.spend()
         if self._load:
             self._load.begin(claim)
         self._review(lane)

@@ -14,11 +14,12 @@ from pipeflow.extend import Delay, Group, Helper, Logger, Nudge, builtin, named
 
 from .._errors import DamagedSpool, SpoolError
 from .._message import Message
+from .allowance import Allowance
 from .attempts import ClaimedMessage, Tally
 from .backoff import HopBackoff
 from .claims import SpoolClaims
 from .queue import RouteQueue
-from .routes import DEFAULT, Route, Routes, RouteTable
+from .routes import DEFAULT, Rate, Route, Routes, RouteTable
 from .shares import Shares
 
 log = Logger("pipeflow.smtp")
@@ -69,12 +70,13 @@ class Recorder:
         self.own = self._add_queue(DEFAULT, routing.shares)
         self.helper = Helper(io, "spool recorder", lambda: self._run(claims))
 
-    def _add_queue(self, name: str, shares: Shares | None) -> RouteQueue:
+    def _add_queue(self, name: str, shares: Shares | None, rate: Rate | None = None) -> RouteQueue:
         tally = self._tally.routes.setdefault(name, Tally())
         tally.unreachable = None
         backoff = HopBackoff(self._first_retry, name, tally)
+        allowance = None if rate is None else Allowance(rate)
         queue = RouteQueue(
-            backoff, shares, self._wake, once=self._once, access_log=self._access_log
+            backoff, shares, allowance, self._wake, once=self._once, access_log=self._access_log
         )
         self._queues.append(queue)
         return queue
@@ -115,7 +117,7 @@ class Recorder:
                 continue
             if idle and self._once and not more_to_free:
                 self.own.close()
-            may_be_done = self._once and not (idle or any(queue.under_way for queue in queues))
+            may_be_done = self._once and not (idle or self._has_work())
             if claims.unfinished or any(q.expiry_due and not q.under_way for q in queues):
                 await anyio.sleep(BREATH)
             elif more_to_free or may_be_done:
@@ -141,7 +143,7 @@ class Recorder:
                     queue = before.pop(route.name)[1]  # With its connections and its allowance.
                 else:
                     flow, shares = outlet(route)
-                    queue = self._add_queue(route.name, shares)
+                    queue = self._add_queue(route.name, shares, route.rate)
                     group = self.helper.io.addpipe(
                         named(_route(queue), f"route {route.name}") | flow
                     )
@@ -154,7 +156,7 @@ class Recorder:
                     del self._tally.routes[name]
         for queue in [q for q in self._throttled if q.closed and q.only_waiting]:
             self._throttled.pop(queue).cancel(pf.Unfinished("the route has ended"))
-            queue.ended = True  # Its last message might have waited at the throttle for hours.
+            queue.ended = True  # Its last message need not wait at the throttle.
 
     async def _exchange(self, *, claiming: bool) -> bool:
         """Record results and claim more. Returns whether there was nothing at all to do."""
@@ -168,7 +170,7 @@ class Recorder:
             queue.finished = []
         if claims.notes.recalled:  # What is claimed again will be read afresh.
             claims.notes.recalled.difference_update(claim.key for claim in finished)
-        under_way = any(queue.under_way for queue in queues)
+        under_way = self._has_work()
         asking = [queue for queue in queues if claiming and not queue.closed]
         demands = [queue.demand() for queue in asking]
         try:
@@ -190,6 +192,9 @@ class Recorder:
         faults = (tally.unreachable for tally in self._tally.routes.values())
         self._tally.unreachable = next(filter(None, faults), None)
         return not (under_way or finished or claims.unfinished or any(d.claims for d in demands))
+
+    def _has_work(self) -> bool:
+        return any(queue.under_way or queue.waits_for_rate for queue in self._queues)
 
     def _count(self, queue: RouteQueue, claims: list[ClaimedMessage]) -> None:
         results = [claim.result for claim in claims]

@@ -1,25 +1,16 @@
 """The spool's contents as text and as JSON."""
 
-from datetime import datetime
-from itertools import islice
 from typing import Any
 
+from .._overview import Listing, moment
 from .entries import STATES, DomainSummary, Entry
 from .spool import Spool
 
-MOST_IN_OVERVIEW = 5000  # lines
 
-
-def overview(spool: Spool) -> list[str]:
-    """What `sendmail -bp` prints."""
+def spool_listing(spool: Spool) -> Listing:
     depth, _, failed = spool.stats()
-    if not depth + failed:
-        return ["Mail queue is empty"]  # Monitors look for these words.
-    every_line = (line for entry in spool.entries() for line in describe(entry).splitlines())
-    lines = list(islice(every_line, MOST_IN_OVERVIEW))
-    if len(lines) == MOST_IN_OVERVIEW:
-        lines.append("... `pipeflow spool list` has the rest.")
-    return [*lines, f"-- {depth} waiting, {failed} given up."]
+    lines = (line for entry in spool.entries() for line in describe(entry).splitlines())
+    return Listing(lines, depth, failed)
 
 
 def summary_table(summaries: list[DomainSummary], now: float) -> str:
@@ -37,7 +28,7 @@ def summary_as_data(summary: DomainSummary) -> dict[str, Any]:
         "domain": summary.domain,
         "messages": summary.states.total(),
         **{state: summary.states[state] for state in STATES},
-        "oldest": _moment(summary.oldest),
+        "oldest": moment(summary.oldest),
         "reason": summary.reason,
     }
 
@@ -49,17 +40,13 @@ def _duration(seconds: float) -> str:
     return f"{max(seconds, 0):.0f}s"
 
 
-def _moment(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds).astimezone().isoformat(timespec="seconds")
-
-
 def describe(entry: Entry) -> str:
     lines = [
-        f"{entry.id}  {entry.state:8}  {_moment(entry.arrived)}  {entry.size} bytes"
+        f"{entry.id}  {entry.state:8}  {moment(entry.arrived)}  {entry.size} bytes"
         f"  from <{entry.sender}>"
     ]
     if entry.attempts and entry.next_attempt is not None:
-        lines.append(f"    attempts: {entry.attempts}, next: {_moment(entry.next_attempt)}")
+        lines.append(f"    attempts: {entry.attempts}, next: {moment(entry.next_attempt)}")
     for to, outcome in entry.recipients.items():
         lines.append(f"    {outcome.state:9}  <{to}>  {outcome.reason}".rstrip())
     return "\n".join(lines) + "\n"
@@ -68,8 +55,8 @@ def describe(entry: Entry) -> str:
 def as_data(entry: Entry) -> dict[str, Any]:
     return {
         **vars(entry),
-        "arrived": _moment(entry.arrived),
-        "next_attempt": entry.next_attempt and _moment(entry.next_attempt),
+        "arrived": moment(entry.arrived),
+        "next_attempt": entry.next_attempt and moment(entry.next_attempt),
         "recipients": [
             {"address": to, "state": fate.state, "status": fate.status, "reason": fate.reason}
             for to, fate in entry.recipients.items()
