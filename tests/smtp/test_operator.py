@@ -81,7 +81,10 @@ def test_a_retry_by_filter_leaves_the_rest_and_failed_mail_unless_asked(bad_day,
 
 
 def test_deleting_a_domains_mail_spares_its_other_recipients(bad_day, command, tmp_path):
-    assert "3 messages deleted" in command("delete --domain one.test").stderr
+    assert command("delete --domain one.test").stderr.splitlines() == [
+        "2 messages deleted",
+        "1 recipient removed from 1 message that others still wait for",
+    ]
     left = {entry.id: list(entry.recipients) for entry in entries(tmp_path)}
     assert (list(left), left["both"]) == (["old", "bulk", "both"], ["f@two.test"])
 

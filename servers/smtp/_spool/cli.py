@@ -4,7 +4,7 @@ import json
 import sys
 import time
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from email.message import EmailMessage
 from email.parser import Parser
@@ -168,7 +168,13 @@ def delete(ids: tuple[str, ...], everything: bool, only: Filter | None) -> None:
     """
     _require_choice(ids or only or everything)
     with _opened() as opened:
-        _report(opened.delete(ids or None, only), ids, only, "deleted")
+        found = opened.prune(ids or None, only)
+    lost = [count for count in found.values() if count is not None]
+    click.echo(f"{_counted(len(found) - len(lost), 'message')} deleted", err=True)
+    if lost:
+        people, kept = _counted(sum(lost), "recipient"), _counted(len(lost), "message")
+        click.echo(f"{people} removed from {kept} that others still wait for", err=True)
+    _require_found(found, ids, only, "message")
 
 
 @spool.command()
@@ -201,7 +207,17 @@ def _require_choice(chosen: object) -> None:
 def _report(
     found: set[str], asked: Iterable[str], only: Filter | None, what: str, kind: str = "message"
 ) -> None:
-    click.echo(f"{len(found)} {'message' if len(found) == 1 else 'messages'} {what}", err=True)
+    click.echo(f"{_counted(len(found), 'message')} {what}", err=True)
+    _require_found(found, asked, only, kind)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def _require_found(
+    found: Container[str], asked: Iterable[str], only: Filter | None, kind: str
+) -> None:
     if missing := [id for id in asked if id not in found]:
         such = "such " if only else ""
         raise click.ClickException(f"the spool has no {such}{kind} {', '.join(missing)}")

@@ -127,17 +127,22 @@ class Spool:
 
         With a filter by domain, a message stays for those who wait for it in other domains.
         """
-        found: set[str] = set()
+        return set(self.prune(ids, only))
+
+    def prune(self, ids: Iterable[str] | None, only: Filter | None = None) -> dict[str, int | None]:
+        """As `delete`, giving for each id how many recipients it lost, or None if it is gone."""
+        found: dict[str, int | None] = {}
         for some in self._find(ids, only):
             with self.database.writing() as db:
-                changed, whole = _states(db, some), list(some)
+                changed, lost = _states(db, some), {}
                 if only and (domains := only.domains):
-                    shared = [key for key in some if len(some[key].recipients) > 1]
-                    trimmed = {key for key in shared if _drop_recipients(db, key, domains)}
-                    whole = [key for key in whole if key not in trimmed]
+                    for key, entry in some.items():
+                        if len(entry.recipients) > 1 and _drop_recipients(db, key, domains):
+                            lost[key] = sum(domain_of(to) in domains for to in entry.recipients)
+                whole = [key for key in some if key not in lost]
                 db.execute(f"DELETE FROM messages WHERE {_WITH_PARTS}", (json.dumps(whole),))
             recall(self.path, changed)
-            found.update(entry.id for entry in some.values())
+            found.update((entry.id, lost.get(key)) for key, entry in some.items())
         while self.database.reclaim():
             pass
         return found
