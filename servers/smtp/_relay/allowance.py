@@ -16,13 +16,16 @@ class Allowance:
         self._rate = rate
         self._unspent = rate.messages
         self._renewals: deque[float] = deque()  # When each part that is spent comes back.
-        self._coming: deque[float] = deque()  # Those of them that count as unspent already.
+        self._coming: deque[float] = deque()  # Those that come back soon.
 
     def left(self) -> int:
         """How many more messages the throttle would let through soon."""
-        soon = time.monotonic() + SOON
-        while self._renewals and self._renewals[0] <= soon:
+        now = time.monotonic()
+        while self._renewals and self._renewals[0] <= now + SOON:
             self._coming.append(self._renewals.popleft())
+        while self._coming and self._coming[0] <= now:
+            self._coming.popleft()
+            self._unspent += 1
         return self._unspent + len(self._coming)
 
     def spend(self) -> None:
