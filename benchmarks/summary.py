@@ -122,7 +122,7 @@ and `rabbitmq-server`.
 
 Each contender runs once a round, in turn, for at least {ROUNDS} rounds. A ratio is the median of
 the rounds' ratios. Servers and their load are pinned to different cores. The machine is shared, so
-expect about a tenth either way.
+expect about a tenth either way. While its host is busy, a server's ratio can move by half or more.
 
 Measured on {os.cpu_count()} cores of {processor[1] if processor else platform.machine()}, with
 {_build()} on {platform.system()}; {peers}.
