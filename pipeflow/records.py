@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from anyio.lowlevel import checkpoint
 
+from .core import transitions
 from .core.engine import Engine
 from .core.io import IO
 from .core.link import EMPTY
@@ -69,7 +70,7 @@ class Records(Generic[Out]):
             except Unfinished:
                 pass
             if not stage.finished:
-                stage.end(None)
+                transitions.end(stage, None)
         try:
             await self.run.wait()
         except Exception:

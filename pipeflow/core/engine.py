@@ -19,6 +19,7 @@ from ..graph.declaration import DISCARD, Call
 from ..graph.graph import Describable, Graph, Node
 from ..graph.steps import Work
 from ..log import Logger
+from . import transitions
 from .dispatcher import Dispatcher
 from .io import IO
 from .lifecycle import Life
@@ -179,7 +180,7 @@ class Engine:
         self.cancel()
         for stage in list(self.root.stages):
             if stage.coroutine is None:  # an outlet, which nothing runs
-                stage.end(None)
+                transitions.end(stage, None)
         interruption: BaseException | None = None
         while self.root.running or self.closers or not self._close_loop():
             try:

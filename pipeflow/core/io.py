@@ -16,7 +16,7 @@ from ..backend.loop import protected
 from ..graph.declaration import INPUT, OUTPUT
 from ..graph.graph import Describable
 from ..graph.steps import In, Out, check_callback, is_pending
-from . import transfers
+from . import transfers, transitions
 from .dispatcher import PARK
 from .lifecycle import Event
 from .link import EMPTY, UNCONNECTED, Link
@@ -612,7 +612,7 @@ class IO(Generic[In, Out]):
         A source that has used this is left to end by itself. If the block was cancelled, its end
         of file counts as cut short: see `input_cut`.
         """
-        self._stage.happen(Event.WATCH)
+        transitions.happen(self._stage, Event.WATCH)
         return self._stage.pipeline.engine.until_stopped(self._stage)
 
 

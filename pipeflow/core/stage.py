@@ -1,4 +1,4 @@
-"""A running stage: its coroutine, its task if it needs one, and its life."""
+"""A running stage: its coroutine, its task if it needs one, and the record in its hand."""
 
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
 from contextvars import Context
@@ -12,13 +12,14 @@ from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from ..backend.loop import Host, Scopes, interruptible, protected
 from ..backend.scopes import CancelOnceScope
-from ..errors import EndOfFile, StageError, Unfinished
+from ..errors import EndOfFile, Unfinished
 from ..fusion.fused import Fusion
 from ..graph.graph import Node
+from . import transitions
 from .dispatcher import MAX_DEPTH, PARK, PARKED, Dispatcher, is_entered_already
-from .endings import Cancelled, close_shares, fail_receipts, failure_of, note_receipts
-from .lifecycle import TABLE, Action, Event, Life
-from .link import EMPTY, Link
+from .endings import Cancelled
+from .lifecycle import Event, Life
+from .link import Link
 from .receipts import MIXED, Claim
 from .shares import Shares
 from .streams import Streams
@@ -268,7 +269,7 @@ class Stage(Waiter):
             if isinstance(caught, GeneratorExit) and is_closed:
                 return
             error = caught
-        self.end(error)
+        transitions.end(self, error)
 
     async def take_task(self) -> None:
         """Go on in a task of our own, where anything may be awaited."""
@@ -287,7 +288,7 @@ class Stage(Waiter):
             self.scopes, self.eager_task = self.host.scopes(), dispatcher.loop.eager_task
         self.trust_scope()
         if self.life.finishing:
-            self.happen(Event.TASK_TAKEN)
+            transitions.happen(self, Event.TASK_TAKEN)
 
     async def _move_in(self) -> None:
         await self
@@ -491,36 +492,7 @@ class Stage(Waiter):
         if self.safe_scope is not None:
             self.safe_scope = self._usual_scope
 
-    # Ending
-
-    def happen(self, event: Event, error: BaseException | None = None) -> Action:
-        """Do what the table in `lifecycle` says. `error` is the reason for a cancellation."""
-        self.life, action = TABLE[self.life].get(event, (self.life, Action.NONE))
-        scope, fusion = self.scope, self.fusion
-        interrupts = action in (Action.INTERRUPT, Action.INTERRUPT_NOW)
-        match action:
-            case Action.WAKE | Action.WAKE_OR_INTERRUPT:
-                self.alert()
-                if fusion is not None:
-                    fusion.interrupt_source()
-                elif action is Action.WAKE_OR_INTERRUPT:
-                    interrupts = all(link.record is EMPTY for link in self.outputs)
-            case Action.SPARE:
-                if scope is not None:
-                    scope.spare()
-                if self.host is not None:
-                    self.host.pending_cancellation()
-            case Action.ABORT:
-                assert error is not None
-                fail_receipts(self, error)
-                self.streams.take_by(None)
-                if fusion is not None:
-                    fusion.stop_sparing()
-                self.alert()
-                interrupts = True
-        if interrupts and scope is not None:
-            scope.cancel()
-        return action
+    # Stopping
 
     def check_outputs(self) -> None:
         """Orphan it if nothing will take what it writes; and so, at once, those that feed it.
@@ -539,49 +511,20 @@ class Stage(Waiter):
                     break
             else:
                 was_orphaned = stage.life.orphaned
-                stage.happen(Event.OUTPUTS_GONE)
+                transitions.happen(stage, Event.OUTPUTS_GONE)
                 if stage.life.orphaned and not was_orphaned:
                     stages += stage.streams.give_up_inputs()
 
     def finish(self) -> None:
         """Have a fused stage take nothing more in. What it has taken goes on its way."""
-        self.happen(Event.DRAIN)
+        transitions.happen(self, Event.DRAIN)
 
     def stop_source(self) -> None:
-        self.happen(Event.STOP if self.fusion is None else Event.DRAIN)
+        transitions.happen(self, Event.STOP if self.fusion is None else Event.DRAIN)
 
     @property
     def is_stopped(self) -> bool:
         return self.life in (Life.DRAINING, Life.STOPPED, Life.STOPPED_AGAIN)
-
-    def end(self, error: BaseException | None) -> None:
-        scope, self.scope = self.scope, None
-        if scope is not None:
-            try:
-                if scope.__exit__(type(error) if error else None, error, None):
-                    error = None
-            except BaseException as remainder:
-                error = remainder
-        if error is not None and (failure := failure_of(self, error)) is not None:
-            # Before severing: an end of file would let `sort` or a file take this for success.
-            if isinstance(failure, StageError) and (claims := self.claims()):
-                note_receipts(failure, claims)
-            self.pipeline.fail(failure)
-            self.streams.count_peeked()
-        if self.claim is not None or self.shares is not None:
-            close_shares(self, is_by_end_of_file=error is not None)
-        if self.life.finishing and self.was_cut:
-            self.streams.cut = True
-        self.life = Life.ENDED
-        self.await_outside = bool  # which has no cycle
-        self.streams.close()
-        self.cancel_alarm()
-        if self.host is not None:
-            self.host.close()
-        elif self.task is not None:
-            self.dispatcher.expected -= 1
-            self.dispatcher.schedule()  # to look for a stall
-        self.pipeline.leave(self)
 
     @property
     def was_cut(self) -> bool:

@@ -15,7 +15,7 @@ from ..graph.declaration import DISCARD, INPUT, OUTPUT, PASS
 from ..graph.graph import Connector, Describable, Graph, Node, Port, Use
 from ..graph.steps import Fold, Outlet, Primed, Regroup, Select, Step, Work
 from ..log import Logger
-from . import loops
+from . import loops, transitions
 from .io import IO
 from .lifecycle import Event
 from .link import Link, Taker
@@ -349,7 +349,7 @@ class Subpipeline:
         reason = reason or Unfinished("the pipeline was cancelled")
         self.cancelled = True
         for stage in list(self.stages):
-            stage.happen(Event.CANCEL, reason)
+            transitions.happen(stage, Event.CANCEL, reason)
         for child in list(self.children):
             child.cancel(reason)
 

@@ -8,6 +8,7 @@ from typing import Any
 from anyio.lowlevel import checkpoint
 
 from ..errors import EndOfFile, Flush, Unfinished
+from . import transitions
 from .dispatcher import MAX_DEPTH
 from .lifecycle import Action, Event
 from .link import EMPTY, UNCONNECTED, Link
@@ -127,7 +128,7 @@ async def _await_room(
 ) -> Link:
     """The link of `stream` once it is empty. Raises `EndOfFile` if it has been severed."""
     if stage.life.finishing:
-        stage.happen(Event.OUTPUT_BEGUN)
+        transitions.happen(stage, Event.OUTPUT_BEGUN)
     try:
         if stage.outputs[stream].severed and not stage.life.finishing:
             await stage.let_loop_run()
@@ -165,7 +166,10 @@ async def await_consumption(
             _abandon(None if link.peeked else receipt, "the output was cancelled")
             give_up_output(link)
         raise
-    if stage.life.finishing and stage.happen(Event.OUTPUT_TAKEN) is Action.INTERRUPT_NOW:
+    if (
+        stage.life.finishing
+        and transitions.happen(stage, Event.OUTPUT_TAKEN) is Action.INTERRUPT_NOW
+    ):
         await stage.check()
 
 
