@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 
 import anyio
 import pytest
+from support.processes import wait_until
 from support.rabbitmq import Queue, running_rabbitmq
 from support.sockets import authority, certificate, client_tls, until
 
@@ -341,11 +342,12 @@ async def test_an_outage_makes_no_dead_letters(broker, logs):
 # Connections that end
 
 
+@each_kind
 @pytest.mark.parametrize("ids", [False, True])
 async def test_a_lost_connection_loses_nothing_and_repeats_nothing_that_has_an_id(
-    broker, logs, ids
+    broker, logs, ids, kind
 ):
-    queue, done = broker.queue(), []
+    queue, done = broker.queue(kind), []
     queue.add(*NUMBERS[:50], ids=ids)
 
     async def work(record):
@@ -358,6 +360,26 @@ async def test_a_lost_connection_loses_nothing_and_repeats_nothing_that_has_an_i
         async with (read(queue, url) | isolated(work)).start():
             await until(lambda: len(set(done)) == 50 and events(logs, "is back"))
     assert (done.count("0"), queue.texts()) == (1 if ids else 2, [])
+
+
+async def test_work_under_way_does_not_answer_for_a_message_with_other_headers(broker):
+    queue, started = broker.queue(), []
+    for user in "ann", "bob":
+        queue.add("remind", message_id="daily", headers={"user": user})
+
+    async def work(message):
+        started.append(message.headers["user"])
+        await until(lambda: len(started) > 1)
+
+    with breakable(broker) as (url, cut), broker.channel() as other:
+        taken = other.basic_get(queue.name)[0]
+        async with (read(queue, url, envelope=True) | isolated(work)).start():
+            await until(lambda: started)
+            cut()
+            other.basic_reject(taken.delivery_tag)
+            wait_until(lambda: queue.ready() == 2)  # blocking, so the stage is not back before
+            await until(lambda: len(started) > 1)
+    assert (started, queue.texts()) == (["bob", "ann"], [])
 
 
 @once_only

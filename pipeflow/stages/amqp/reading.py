@@ -26,6 +26,8 @@ from .suspects import FATAL, Suspects, mark_of
 MAX_PREFETCH: Final = 65_535
 _FAILURES: Final = "pipeflow-failures"  # a header: the attempts of earlier runs
 _ORIGIN: Final = "pipeflow-origin"  # a header: the exchange and routing key, which a copy loses
+_RETURNS: Final = "x-delivery-count"  # a header, in which a quorum queue counts a message's returns
+_COUNTS: Final = _RETURNS, "x-acquired-count"  # the headers that change with each delivery
 _ORPHAN_SECONDS: Final = 5.0
 _FILLING_SECONDS: Final = 0.1
 _SHRINK_SECONDS: Final = 2.0
@@ -66,7 +68,11 @@ class Received(NamedTuple):
 
     @property
     def likeness(self) -> Hashable:
-        return self.properties.message_id, self.method.routing_key, self.body
+        """All that a handler could tell two messages apart by."""
+        own = self.properties.headers or {}
+        headers = sorted(repr(each) for each in own.items() if each[0] not in _COUNTS)
+        properties = repr(vars(self.properties) | {"headers": headers})
+        return self.method.exchange, self.method.routing_key, properties, self.body
 
     @property
     def origin(self) -> list[str]:
@@ -84,7 +90,7 @@ class Received(NamedTuple):
     def copy_to(self, queue: str, headers: dict[str, Any], **changes: Any) -> Outgoing:
         own = self.properties.headers or {}
         # CC would route the copy elsewhere too, and the broker checks user_id against our login.
-        dropped = "CC", "x-delivery-count", _FAILURES, _ORIGIN
+        dropped = "CC", *_COUNTS, _FAILURES, _ORIGIN
         kept = {name: value for name, value in own.items() if name not in dropped}
         properties = vars(self.properties) | {"headers": kept | headers, "user_id": None} | changes
         return Outgoing("", queue, self.body, pika.BasicProperties(**properties))
