@@ -10,6 +10,7 @@ from contextlib import closing
 from dataclasses import make_dataclass
 from datetime import date
 from decimal import Decimal
+from functools import wraps
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -220,12 +221,16 @@ def test_the_command_refuses_what_cannot_resume(state):
 
 
 Row = make_dataclass("Row", ["id"])
+ROWS = [make_dataclass(f"Row{n}", ["id"]) for n in range(11)]
 KINDS = {
     "dict": lambda n: {"id": n, (1, 2): {Decimal(n), "a"}, 3: b"x"},
     "dataclass": Row,
     "object": lambda n: SimpleNamespace(day=date(2020, 1, n)),
     "path": lambda n: Path(str(n)),
     "number": int,
+    "class": lambda n: ROWS[n](0),
+    "method": lambda n: n.bit_length,
+    "function": lambda n: zlib.crc32 if n < 5 else json.dumps,
 }
 
 
@@ -245,12 +250,23 @@ async def test_a_count_sees_a_record_as_it_was_before_any_stage_changed_it(state
     assert await pf.source([{"a": 1}, {}], checkpoint=state).collect() == [{}]
 
 
-async def test_a_count_refuses_records_that_it_cannot_compare(state):
+def closure(number):
+    @wraps(closure)
+    def job():
+        return number
+
+    return job
+
+
+@pytest.mark.parametrize(
+    "record", [sys.stdout, lambda: 1, closure(1)], ids=["file", "lambda", "closure"]
+)
+async def test_a_count_refuses_records_that_it_cannot_compare(state, record):
     with pytest.raises(pf.SpecError, match="key="):
-        await pf.source([sys.stdout], checkpoint=state).run()
+        await pf.source([record], checkpoint=state).run()
 
 
-@pytest.mark.parametrize("record", [{"id": 1}, object()], ids=["dict", "opaque"])
+@pytest.mark.parametrize("record", [{"id": 1}, object(), closure(1)], ids=["dict", "opaque", "job"])
 async def test_a_count_that_never_compared_its_objects_still_resumes(state, record):
     state.write_text(
         '{"kind": "pipeflow checkpoint", "format": 1, "records": 2, "crc32": 1541608299}'
@@ -442,5 +458,5 @@ async def test_what_is_stored_of_keys_and_objects_never_changes(state):
     assert stored == [7, "a", *(f"\x01{form}" for form in forms)]
     state.unlink()
     await pf.source([{"b": {2, 1}, "a": Row(1.5)}], checkpoint=state).run()
-    form = b'{"a":{"id":1.5},"b":["1","2"]}\n'
+    form = b'{"a":["Row",{"id":1.5}],"b":["1","2"]}\n'
     assert json.loads(state.read_text())["objects_crc32"] == zlib.crc32(form)

@@ -4,6 +4,7 @@ A checkpoint stores these forms, or their checksums, so none of them may ever ch
 """
 
 import json
+import sys
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import fields, is_dataclass
 from datetime import date, time, timedelta
@@ -67,7 +68,7 @@ def _parts(value: Any) -> object:
         return str(value)
     if isinstance(value, Enum):
         return value.name
-    if isinstance(value, type | FunctionType | BuiltinFunctionType):
+    if isinstance(value, type) or _is_named_function(value):
         return value.__qualname__
     if isinstance(value, Set):
         return sorted(map(form_of, value))
@@ -76,7 +77,8 @@ def _parts(value: Any) -> object:
     if isinstance(value, Sequence):
         return list(value)
     if is_dataclass(kind):
-        return {field.name: getattr(value, field.name) for field in fields(kind) if field.compare}
+        names = (field.name for field in fields(kind) if field.compare)
+        return [kind.__qualname__, {name: getattr(value, name) for name in names}]
     # What pickle would keep, less the function that rebuilds it.
     try:
         arguments, state, items, pairs = [*value.__reduce_ex__(2), None, None, None][1:5]
@@ -85,6 +87,16 @@ def _parts(value: Any) -> object:
     if kind is object:
         raise TypeError("a bare object has no state to compare")
     return [arguments, state, list(items or ()), list(pairs or ())]
+
+
+def _is_named_function(value: object) -> bool:
+    """Whether its name says which it is. Many lambdas, closures or bound methods share one."""
+    if not isinstance(value, FunctionType | BuiltinFunctionType):
+        return False
+    found: object = sys.modules.get(value.__module__)
+    for name in value.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is value
 
 
 def _with_text_keys(value: Any) -> object:
