@@ -371,6 +371,13 @@ async def test_counts_name_each_stage_and_outlast_its_errors():
     assert counts == {"map(int)": 3, "batch(1)": 3}
 
 
+async def test_counts_have_failures_and_retries():
+    async with pf.map(int, retry=pf.Retry(3, delay=0)).service() as service:
+        await call_each(service, "1x2")
+        [row] = service.counts()
+    assert (row.name, row.failed, row.retries, row.retrying) == ("map(int)", 1, 2, 0)
+
+
 async def test_a_specification_is_a_service_too():
     async with pf.pipe("xlate upper | locate /A/").service() as service:
         found, wrong, missing = causes(await call_each(service, ["ca", 3, "x"]))

@@ -81,8 +81,10 @@ class Service(Generic[In, Out]):
         """How many records each stage has taken and written. Stages of one name are added up."""
         totals = {call.name: Count(call.name, 0, 0) for call in self._stages}
         for row in self.run.counts():
-            _, taken, written = totals.get(row.name, (row.name, 0, 0))
-            total = Count(row.name, taken + row.taken, written + row.written)
+            before = totals.get(row.name, Count(row.name, 0, 0))
+            total = Count(row.name, before.taken + row.taken, before.written + row.written)
+            total.failed, total.retries = before.failed + row.failed, before.retries + row.retries
+            total.retrying = before.retrying + row.retrying
             totals[row.name] = total.sized(row.processes, row.reason)
         return list(totals.values())
 
