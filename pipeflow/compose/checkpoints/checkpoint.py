@@ -18,6 +18,7 @@ from ...core.receipts import Receipt
 from ...core.waiting import Bell
 from ...errors import SpecError, StageError
 from ...flow import Flow
+from ...graph.declaration import Call
 from ...graph.graph import Graph, Node, Port
 from ..calls.equipment import Equipment, prepare
 from ..calls.failures import CheckpointReceipt
@@ -43,7 +44,7 @@ class CheckpointFile:
     accepts_count: bool = field(default=False, kw_only=True)  # as well as that content
 
     async def __call__(self, run: Engine, graph: Graph) -> None:
-        own = [node for node in graph.nodes if any(each is self for each in _needs(node))]
+        own = [node for node in graph.nodes if any(each is self for each in _needs(node.call))]
         if len(own) != 1:
             raise SpecError(_NOT_OUTERMOST)
         _check_resumable(graph, own[0])
@@ -58,8 +59,7 @@ class CheckpointFile:
         return checkpoint
 
 
-def _needs(node: Node) -> list[Any]:
-    call = node.call
+def _needs(call: Call) -> list[Any]:
     return list(needs(*call.args, **call.kwargs)) if (needs := call.declaration.needs) else []
 
 
@@ -76,8 +76,8 @@ def _check_resumable(graph: Graph, start: Node) -> None:
     for call in calls_in(after):
         if call.is_positional:
             raise _cannot_resume(call.name, "what it does depends on the records before")
-        needs = call.declaration.needs
-        for need in needs(*call.args, **call.kwargs) if needs else ():
+    for call in calls_in(before + after):
+        for need in _needs(call):
             if isinstance(need, Flow) and need.graph.keeps_receipts:
                 reason = 'its errors flow keeps every record until end of file; use ">>"'
                 raise _cannot_resume(call.name, reason)
