@@ -16,6 +16,7 @@ from support.http import chunked, connected, fetch, request, serving, talking_to
 from support.sockets import until
 
 from pipeflow.servers import http
+from pipeflow.servers.http.apps.wsgi_threads import Threads
 
 
 async def test_the_environment_has_the_paths_bytes_and_no_header_that_could_pass_for_another():
@@ -367,6 +368,7 @@ async def test_slow_clients_leave_threads_for_the_others(kind):
 @pytest.mark.parametrize("kind", ["download", "upload"])
 async def test_past_the_spare_threads_a_slow_client_makes_way(kind, monkeypatch):
     monkeypatch.setattr("pipeflow.servers.http.apps.wsgi._PATIENCE", 0)
+    monkeypatch.setattr("pipeflow.servers.http.apps.wsgi._LONGEST_WAIT", 0.05)
     slow = Slow()
     app = http.wsgi(slow, threads=1, spare_threads=1)
     async with serving(app=app, errors=int(kind == "download")) as server:
@@ -381,6 +383,23 @@ async def test_past_the_spare_threads_a_slow_client_makes_way(kind, monkeypatch)
                 with pytest.raises((h11.RemoteProtocolError, ConnectionResetError)):
                     await late.reply()
         assert any("cut off" in event for event in warnings_of(server))
+
+
+async def test_past_the_spare_threads_a_short_wait_cuts_nobody_off(monkeypatch):
+    monkeypatch.setattr("pipeflow.servers.http.apps.wsgi._PATIENCE", 0)
+    slow, set_aside, tries = Slow(), Threads.set_aside, []
+    app = http.wsgi(slow, threads=1, spare_threads=1)
+    async with serving(app=app) as server, AsyncExitStack() as stack:
+        clients = [await slow.add_client(stack, server, "events") for _ in range(2)]
+        clients.append(await stack.enter_async_context(connected(server)))
+        clients[-1].send(request("/events"))
+        await until(lambda: server.requests_in_flight == 3)
+        monkeypatch.setattr(
+            Threads, "set_aside", lambda *given: tries.append(1) or set_aside(*given)
+        )
+        await until(lambda: len(tries) > 2 or "cut off" in str(warnings_of(server)))
+        slow.go_on.set()
+        assert [(await each.reply()).body for each in clients] == [b"first"] * 3
 
 
 async def test_one_thread_stays_one_and_a_wait_for_it_is_logged():

@@ -28,8 +28,10 @@ from .wsgi_threads import Job, Threads
 WsgiApp = Callable[[Environ, Any], Iterable[bytes]]
 THREADS, SPARE_THREADS = 10, 256
 # Seconds for which a stream or an upload may hold a thread before that counts as a spare one,
-# and for which it may keep other requests waiting if there is no spare one left.
+# and before it can be cut off if there is no spare one left.
 _BRIEF, _PATIENCE = 0.02, 0.5
+# Nothing is cut off until a request has waited this long for a thread, since a burst soon passes.
+_LONGEST_WAIT = 3.0  # httpx waits 5 s for a reply
 # A body no larger than this has arrived, in memory, before the app takes a thread.
 _SMALL_BODY = 64 * 1024
 # How far a thread may get ahead of its client, and what a piece costs beside its bytes.
@@ -153,7 +155,7 @@ class _Relay:
             if self._is_streaming or self._awaits_body:
                 if threads.set_aside(job):
                     return
-                if threads.are_awaited and anyio.current_time() >= cut_off_at:
+                if anyio.current_time() >= cut_off_at and threads.have_been_awaited(_LONGEST_WAIT):
                     relaying.cancel()
                     return
 

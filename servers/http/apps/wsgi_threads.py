@@ -7,7 +7,9 @@ its client cannot give its thread back. Instead that thread stops counting, and 
 import threading
 import weakref
 from collections.abc import Callable
+from itertools import islice
 from queue import SimpleQueue
+from time import monotonic
 
 from pipeflow.extend import Logger, RareWarnings
 
@@ -25,17 +27,20 @@ class Threads:
         self._crew = _Crew(limit)
         weakref.finalize(self, self._crew.queue.put, None)
 
-    @property
-    def are_awaited(self) -> bool:
-        """Whether some job has no thread."""
-        return len(self._crew.jobs) > self._crew.count
+    def have_been_awaited(self, seconds: float) -> bool:
+        """Whether some job has had no thread for this long."""
+        crew = self._crew
+        with crew.lock:
+            # Jobs get threads in the order in which they came.
+            since = next(islice(crew.jobs.values(), crew.count, None), None)
+        return since is not None and monotonic() - since >= seconds
 
     def submit(self, job: Job) -> None:
         crew = self._crew
         with crew.lock:
             if crew.count <= len(crew.jobs):
                 crew.grow()
-            crew.jobs.add(job)
+            crew.jobs[job] = monotonic()
             must_wait = len(crew.jobs) > crew.count
         crew.queue.put(job)
         if must_wait:
@@ -56,7 +61,7 @@ class Threads:
                 return False
             crew.aside.add(job)
             try:
-                if self.are_awaited:
+                if len(crew.jobs) > crew.count:
                     crew.grow()
             except RuntimeError:  # the system allows no more threads
                 crew.aside.remove(job)
@@ -72,7 +77,7 @@ class _Crew:
         self.count = 0
         self.lock = threading.Lock()
         self.queue: SimpleQueue[Job | None] = SimpleQueue()
-        self.jobs: set[Job] = set()  # queued or running
+        self.jobs: dict[Job, float] = {}  # queued or running, with when each came
         self.aside: set[Job] = set()
 
     def grow(self) -> None:
@@ -84,7 +89,7 @@ class _Crew:
         while (job := self.queue.get()) is not None:
             job()
             with self.lock:
-                self.jobs.remove(job)
+                del self.jobs[job]
                 self.aside.discard(job)
                 if self.count > self.limit + len(self.aside):
                     self.count -= 1
