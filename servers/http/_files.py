@@ -10,6 +10,9 @@ from time import monotonic
 import anyio.to_thread
 
 PIECE = 256 * 1024
+# A shorter body is soon sent, and watching its file would be a large part of its cost.
+_WATCHED_ABOVE = 2 * 1024**2
+_ENDING = 16 * 1024  # more than the zeros that end a tar file
 # O_NONBLOCK, because opening a named pipe would wait for a writer.
 _FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 # A directory on the way need only be searchable.
@@ -141,13 +144,14 @@ def read_cached(descriptor: int, offset: int, size: int, *, in_doubt: bool = Fal
 class FileBody:
     """Ranges of an open file, with literal bytes between them. It owns the descriptor."""
 
-    __slots__ = ("_identity", "descriptor", "parts", "size")
+    __slots__ = ("_identity", "_watched", "descriptor", "parts", "size")
 
     def __init__(self, descriptor: int, parts: Sequence[bytes | range]) -> None:
         self.descriptor = descriptor
         self.parts = parts
         self.size = sum(map(len, parts))
         self._identity: tuple[int, int, int] | None = None
+        self._watched: tuple[os.stat_result, bytes] | None = None  # with the file's last bytes
 
     def __del__(self) -> None:
         # A stage may drop a response, and a thread may outlast a cancelled read.
@@ -167,13 +171,38 @@ class FileBody:
         return read_cached(self.descriptor, offset, size, in_doubt=is_known)
 
     async def read(self, offset: int, size: int) -> bytes:
-        """At least one byte. Raises OSError if the file has shrunk."""
+        """At least one byte. Raises OSError if the file has shrunk, or fails its `watch`."""
         if not (data := self.read_now(offset, size)):
             data = await anyio.to_thread.run_sync(lambda: os.pread(self.descriptor, size, offset))
             if not data:
                 raise OSError("the file shrank while it was being sent")
             self._note_read(offset, offset + len(data))
+        if self._watched is not None:
+            await self._check(*self._watched)
         return data
+
+    async def watch(self) -> bool:
+        """Have `read` fail once the file is rewritten, as by `cp`. Returns whether it will."""
+        if self.size > _WATCHED_ABOVE:
+            status = os.fstat(self.descriptor)
+            self._watched = status, await self._ending(status.st_size)
+        return self._watched is not None
+
+    async def _check(self, before: os.stat_result, ending: bytes) -> None:
+        now = os.fstat(self.descriptor)
+        if now.st_mtime_ns == before.st_mtime_ns and now.st_size == before.st_size:
+            return
+        if now.st_size < before.st_size:
+            raise OSError("the file shrank while it was being sent")
+        # One that has only been added to, such as a log, still has all that was promised.
+        if now.st_size == before.st_size or await self._ending(before.st_size) != ending:
+            raise OSError("the file was rewritten while it was being sent")
+
+    async def _ending(self, end: int) -> bytes:
+        size = min(end, _ENDING)
+        return self.read_now(end - size, size) or await anyio.to_thread.run_sync(
+            lambda: os.pread(self.descriptor, size, end - size)
+        )
 
     def _identify(self) -> tuple[int, int, int]:
         if self._identity is None:
@@ -197,6 +226,7 @@ class FileBody:
         _read_lately[self._identify()] = range(start, stop), until
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
+        await self.watch()
         for part in self.parts:
             if isinstance(part, bytes):
                 yield part

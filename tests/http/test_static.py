@@ -10,6 +10,7 @@ import h11
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import http2
 from support.http import connected, echo, fetch, request, serving, talking_to
 from support.sockets import certificate, client_tls, server_tls
 
@@ -245,6 +246,41 @@ async def test_a_file_that_shrinks_while_it_is_sent_shows_as_cut_short(site):
         os.truncate(site / "large", 0)
         with pytest.raises((h11.RemoteProtocolError, ConnectionResetError)):
             await client.body()
+
+
+LARGE = 16_000_000
+
+
+@pytest.mark.parametrize(
+    ("mode", "size"), [("wb", LARGE), ("wb", LARGE + 1), ("wb", LARGE - 1), ("r+b", LARGE // 2)]
+)
+async def test_a_file_that_is_rewritten_while_it_is_sent_shows_as_cut_short(site, mode, size):
+    (site / "large").write_bytes(bytes(LARGE))
+    os.utime(site / "large", (WHEN, WHEN))
+    async with http2.talking_to(directory=site, errors=2) as new, connected(new.server) as old:
+        stream = new.open("/large")
+        await new.until(lambda: stream.body)
+        old.send(request("/large"))
+        await old.head()
+        with (site / "large").open(mode) as file:
+            file.write(b"x" * size)
+        with pytest.raises((h11.RemoteProtocolError, ConnectionResetError)):
+            await old.body()
+        assert not (await new.finished(stream)).ended
+
+
+@pytest.mark.parametrize("change", ["appended to", "replaced"])
+async def test_a_file_that_grows_or_is_replaced_while_it_is_sent_arrives_as_it_was(site, change):
+    (site / "large").write_bytes(content := os.urandom(LARGE))
+    async with talking_to(directory=site) as client:
+        client.send(request("/large"))
+        await client.head()
+        if change == "replaced":
+            (site / "digits.txt").replace(site / "large")
+        else:
+            with (site / "large").open("ab") as file:
+                file.write(b"more")
+        assert await client.body() == content
 
 
 positions = st.none() | st.integers(0, 40)
