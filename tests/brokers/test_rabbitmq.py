@@ -192,6 +192,26 @@ def test_a_quorum_queue_of_ours_sets_aside_a_message_that_keeps_coming_back(brok
     assert queue.dead.texts() == ["a"]
 
 
+@pytest.mark.parametrize("prefetch", [None, 100])
+async def test_a_quorum_queue_drops_nothing_however_many_runs_an_outage_ends(broker, prefetch):
+    queue = broker.queue("quorum", **{"x-delivery-limit": 20})  # as RabbitMQ 4 has by default
+    queue.add(*NUMBERS[:5], headers={"trace": "7"})
+
+    class Outage(Exception):
+        blameless = True
+
+    def work(record):
+        raise Outage
+
+    for _ in range(25):
+        with pytest.raises(pf.StageError, match="Outage"):
+            await (read(queue, prefetch=prefetch) | pf.map(work)).run()
+    left = await read(queue, envelope=True, once=True).collect()
+    assert sorted(message.value for message in left) == NUMBERS[:5]
+    assert {(m.headers["trace"], m.redelivered) for m in left[:3]} == {("7", True)}
+    assert queue.dead.texts() == []
+
+
 # Messages that fail
 
 
@@ -360,6 +380,27 @@ async def test_a_lost_connection_loses_nothing_and_repeats_nothing_that_has_an_i
         async with (read(queue, url) | isolated(work)).start():
             await until(lambda: len(set(done)) == 50 and events(logs, "is back"))
     assert (done.count("0"), queue.texts()) == (1 if ids else 2, [])
+
+
+async def test_a_message_kept_through_more_returns_than_its_queue_allows_is_put_back(broker, logs):
+    queue, started = broker.queue("quorum", **{"x-delivery-limit": 20}), []
+    queue.add("slow", ids=True)
+
+    async def work(record):
+        started.append(record)
+        await anyio.sleep(600 if record == "slow" else 0)
+
+    with breakable(broker) as (url, cut):
+        async with (read(queue, url) | isolated(work)).start() as run:
+            await until(lambda: started)
+            for number in NUMBERS[:22]:
+                cut()
+                await until(lambda n=number: len(events(logs, "is back")) > int(n))
+                queue.add(number)  # which comes after the redelivery
+                await until(lambda n=number: n in started)
+            run.cancel()
+    assert started.count("slow") == 1
+    assert "slow" in await read(queue, once=True).collect()
 
 
 async def test_work_under_way_does_not_answer_for_a_message_with_other_headers(broker):

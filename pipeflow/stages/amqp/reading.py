@@ -28,6 +28,7 @@ _FAILURES: Final = "pipeflow-failures"  # a header: the attempts of earlier runs
 _ORIGIN: Final = "pipeflow-origin"  # a header: the exchange and routing key, which a copy loses
 _RETURNS: Final = "x-delivery-count"  # a header, in which a quorum queue counts a message's returns
 _COUNTS: Final = _RETURNS, "x-acquired-count"  # the headers that change with each delivery
+_MOST_RETURNS: Final = 10  # well short of the 20 after which RabbitMQ 4 drops a message
 _ORPHAN_SECONDS: Final = 5.0
 _FILLING_SECONDS: Final = 0.1
 _SHRINK_SECONDS: Final = 2.0
@@ -84,7 +85,14 @@ class Received(NamedTuple):
 
     @property
     def failures(self) -> int:
-        count = (self.properties.headers or {}).get(_FAILURES)
+        return self._count(_FAILURES)
+
+    @property
+    def returns(self) -> int:
+        return self._count(_RETURNS)
+
+    def _count(self, header: str) -> int:
+        count = (self.properties.headers or {}).get(header)
         return max(count, 0) if isinstance(count, int) else 0
 
     def copy_to(self, queue: str, headers: dict[str, Any], **changes: Any) -> Outgoing:
@@ -121,6 +129,7 @@ class QueueSubscription(Subscription):
         self._prefetch = 0
         self._latest_tag = self._earlier_tag = 0  # the second is the last of earlier consumers'
         self._pausing_acks = anyio.Lock()
+        self._publishing = anyio.Lock()  # a connection follows one batch at a time
         self._needed_at = self._orphans_until = 0.0
 
     @asynccontextmanager
@@ -278,10 +287,23 @@ class QueueSubscription(Subscription):
             failed.pop(id, None)
             # With one attempt left, which it makes alone; or with none, if it has died of that.
             self.consumer.adopt(id, last if deaths >= FATAL else last - 1)
+        if worn := {id: failed.get(id, 0) for id in returned if id in values and self._is_worn(id)}:
+            for id in await self._send_to_back(worn):
+                del values[id]
+                failed.pop(id, None)
         for id, failures in failed.items():
             del values[id]
             self.consumer.adopt(id, failures, failed=True)
         return values
+
+    def _is_worn(self, id: int) -> bool:
+        """Whether the queue may soon drop it, or has, so that a copy must take its place.
+
+        Without the suspects, only the queue's limit would stop a message that kills its workers.
+        """
+        received = self._taken.get(id)
+        is_near_limit = received is not None and received.returns >= _MOST_RETURNS
+        return is_near_limit and self._suspects.is_working
 
     def _give_to_orphan(self, received: Received) -> bool:
         ids = self._orphans.get(received.likeness, [])
@@ -290,7 +312,7 @@ class QueueSubscription(Subscription):
             if not ids:
                 del self._orphans[received.likeness]
             if id in self._taken:
-                self._tags[id] = received.method.delivery_tag
+                self._taken[id], self._tags[id] = received, received.method.delivery_tag
                 return True
             if id in self._finished_orphans:
                 self._finished_orphans.remove(id)
@@ -317,11 +339,11 @@ class QueueSubscription(Subscription):
     def _with_envelope(self, id: int, value: Any) -> Message:
         method, properties, _ = received = self._taken[id]
         given = {name: each for name, each in vars(properties).items() if each is not None}
-        headers = {
-            n: v for n, v in given.pop("headers", {}).items() if n not in (_FAILURES, _ORIGIN)
-        }
+        own = given.pop("headers", {})
+        headers = {name: each for name, each in own.items() if name not in (_FAILURES, _ORIGIN)}
         exchange, routing_key = received.origin
-        return Message(value, headers, given, exchange, routing_key, method.redelivered)
+        redelivered = method.redelivered or _ORIGIN in own  # a copy is new only to the broker
+        return Message(value, headers, given, exchange, routing_key, redelivered)
 
     def describe(self, id: int) -> str:
         return str(self._taken[id].properties.message_id or f"delivery {id}")
@@ -366,20 +388,29 @@ class QueueSubscription(Subscription):
 
     async def release(self, attempts: dict[int, int]) -> None:
         """Closing gives a message back, but only a copy can carry the count of its failures."""
-        failed = {id: n for id, n in attempts.items() if n and id in self._tags}
-        if failed and self._open_connection().error is None:
-            copies = [
-                self._taken[id].copy_to(
-                    self.source, {_FAILURES: n, _ORIGIN: self._taken[id].origin}
-                )
-                for id, n in failed.items()
-            ]
-            refused = await self._open_connection().publish(copies, mandatory=True)
-            await self.acknowledge([id for n, id in enumerate(failed) if n not in refused])
+        copied = {
+            id: n for id, n in attempts.items() if (n and id in self._tags) or self._is_worn(id)
+        }
+        if copied and self._open_connection().error is None:
+            await self._send_to_back(copied)
         self._suspects.forget(list(attempts))
         for id in attempts:
             self._taken.pop(id, None)
             self._tags.pop(id, None)
+
+    async def _send_to_back(self, failures: dict[int, int]) -> list[int]:
+        """Replace each message with a copy. Returns those whose copies were confirmed."""
+        copies = [
+            self._taken[id].copy_to(self.source, {_FAILURES: n, _ORIGIN: self._taken[id].origin})
+            for id, n in failures.items()
+        ]
+        refused = await self._publish(copies)
+        await self.acknowledge(sent := [id for n, id in enumerate(failures) if n not in refused])
+        return sent
+
+    async def _publish(self, copies: list[Outgoing]) -> dict[int, AmqpError]:
+        async with self._publishing:
+            return await self._open_connection().publish(copies, mandatory=True)
 
     async def bury(self, letters: list[DeadLetter]) -> None:
         connection, settings = self._open_connection(), self._settings
@@ -392,7 +423,7 @@ class QueueSubscription(Subscription):
             headers = {f"pipeflow-{name}": fact for name, fact in facts.items()}
             copy = self._taken[id].copy_to(settings.dead, headers, delivery_mode=2, expiration=None)
             copies.append(copy)
-        for error in (await connection.publish(copies, mandatory=True)).values():
+        for error in (await self._publish(copies)).values():
             raise AmqpUnavailable(f"a dead letter could not be stored: {error}", error.code)
         await self.acknowledge([letter.id for letter in letters])
 

@@ -50,8 +50,12 @@ class Suspects:
         self._rests_until = 0.0
 
     @property
+    def is_working(self) -> bool:
+        return monotonic() >= self._rests_until
+
+    @property
     def has_room(self) -> bool:
-        return len(self._marks) < _MOST and monotonic() >= self._rests_until
+        return len(self._marks) < _MOST and self.is_working
 
     async def watch(self, marks: dict[int, str]) -> dict[int, int]:
         """Returns the deaths of those that must be tried alone. The rest are about to be tried."""
@@ -85,7 +89,7 @@ class Suspects:
             self._connection.tell(lambda channel: channel.basic_ack(tag))
 
     async def _write_note(self) -> None:
-        if monotonic() < self._rests_until:
+        if not self.is_working:
             return
         try:
             if self._connection is None or self._connection.error is not None:
