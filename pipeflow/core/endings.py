@@ -40,7 +40,7 @@ def fail_receipts(stage: "Stage", error: BaseException) -> None:
         claim.fail(error)
 
 
-def close_shares(stage: "Stage", *, is_by_end_of_file: bool) -> None:
+def close_shares(stage: "Stage") -> None:
     """Only a stage that has come to its own end, with all written, finishes what it has."""
     shares, unfinished = stage.get_shares(), Unfinished(f'"{stage.name}" could not pass it on')
     if stage.failure is not None:
@@ -51,10 +51,10 @@ def close_shares(stage: "Stage", *, is_by_end_of_file: bool) -> None:
             stage.streams.take_back(claim, unfinished)
         for claim in filter(None, [*shares.kept(), shares.inherited]):
             claim.fail(unfinished)
-    elif is_by_end_of_file and shares.has_unwritten and not stage.node.call.declaration.stepped:
-        # The exception has skipped the code that would have written them, or let them go.
+    elif shares.has_unwritten and not stage.node.call.declaration.stepped:
+        # Nothing has said that they are done: another task may still be at work on them.
         for claim in claims_of(shares.holds):
-            claim.fail(Unfinished(f'"{stage.name}" still held it when it met end of file'))
+            claim.fail(Unfinished(f'"{stage.name}" ended without writing or releasing it'))
     stage.put_down(None)
     shares.close(stage.failure or unfinished)
 

@@ -349,7 +349,8 @@ class IO(Generic[In, Out]):
         """Keep open the receipts of the records in hand, or of the one from `stream`.
 
         A stage that keeps a record while it reads on must call this. Later outputs carry what is
-        held, until `release`, the hold's own `release`, or the end of the stage.
+        held, until `release` or the hold's own `release`. What is neither written nor released when
+        the stage ends fails.
         """
         stage = self._stage
         if stage.shares is None or not stage.shares.others:

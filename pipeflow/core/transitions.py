@@ -56,7 +56,7 @@ def end(stage: "Stage", error: BaseException | None) -> None:
         stage.pipeline.fail(failure)
         stage.streams.count_peeked()
     if stage.claim is not None or stage.shares is not None:
-        close_shares(stage, is_by_end_of_file=error is not None)
+        close_shares(stage)
     if stage.life.finishing and stage.was_cut:
         stage.streams.cut = True
     stage.life = Life.ENDED

@@ -337,19 +337,33 @@ async def test_a_timed_batch_goes_out_when_the_rest_of_the_window_waits_behind_i
         assert await (source | way).collect() == list(range(9))
 
 
-@pytest.mark.parametrize("catches", [False, True])
-async def test_an_end_of_file_that_escapes_abandons_what_is_held_unwritten(catches, plain):
+@pytest.mark.parametrize("ending", ["escapes", "returns", "releases"])
+async def test_a_stages_end_abandons_what_is_held_unwritten(ending, plain):
     async def pairs(io):
-        with suppress(*[pf.EndOfFile] if catches else []):
+        with suppress(*[] if ending == "escapes" else [pf.EndOfFile]):
             while True:
                 first = await io.read()
                 io.hold()
                 await io.output(first + await io.read())
                 io.release()
+        if ending == "releases":
+            io.release()
 
-    fates = {}
+    fates, is_lost = {}, ending != "releases"
     assert await (with_receipts("abc", fates) | once(pairs)).collect(plain=plain) == ["ab"]
-    assert [isinstance(fates[each], pf.Unfinished) for each in "abc"] == [False, False, not catches]
+    assert [isinstance(fates[each], pf.Unfinished) for each in "abc"] == [False, False, is_lost]
+
+
+async def test_a_record_that_was_left_to_another_task_is_not_acknowledged(plain):
+    elsewhere, fates = [], {}
+
+    async def hands_out(io):
+        elsewhere.extend([io.hold() async for _ in io])
+        elsewhere[0].release()
+
+    await (with_receipts("ab", fates) | once(hands_out)).run(plain=plain)
+    assert fates["a"] == "done" and isinstance(fates["b"], pf.Unfinished)
+    assert "ended without writing or releasing it" in str(fates["b"])
 
 
 async def test_a_hold_that_is_failed_too_late_is_reported(plain):
@@ -358,6 +372,7 @@ async def test_a_hold_that_is_failed_too_late_is_reported(plain):
     async def hands_out(io):
         holds.extend([io.hold() async for _ in io])
         holds[0].release()
+        await io.output("the rest")
 
     await (with_receipts("ab", {}) | once(hands_out)).run(plain=plain)
     with capture_logs() as logs:

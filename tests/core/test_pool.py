@@ -125,6 +125,7 @@ async def test_receipts_pass_through_a_pool_and_its_tickets_do_not(plain):
             assert len(io.receipts()) == 1
             io.hold()
         assert set(settled.values()) == {"dropped"}
+        io.release()
 
     settled = {}
     pool = pf.pool(pf.map(jitter) | pf.filter(lambda n: n % 2), 3, window=4)

@@ -95,6 +95,7 @@ async def test_a_hold_can_fail_one_record_while_the_stage_goes_on(plain):
     async def sink(io):
         holds = [io.hold() async for _ in io]
         holds[0].fail(error)
+        io.release()
 
     settled, error = {}, OSError()
     await (with_receipts("ab", settled) | once(sink)).run(plain=plain)

@@ -214,6 +214,7 @@ async def _transform(io: IO[Any, Any], function: Callable[..., Any], keeps: Keep
             await io.output(result)
             if keeps == "until_yield":
                 io.release()
+    io.release()  # What the function has not yielded by its end, it has dropped.
 
 
 _TRAITS: Final[Traits] = {
