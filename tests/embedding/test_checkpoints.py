@@ -460,3 +460,12 @@ async def test_what_is_stored_of_keys_and_objects_never_changes(state):
     await pf.source([{"b": {2, 1}, "a": Row(1.5)}], checkpoint=state).run()
     form = b'{"a":["Row",{"id":1.5}],"b":["1","2"]}\n'
     assert json.loads(state.read_text())["objects_crc32"] == zlib.crc32(form)
+
+
+@pytest.mark.parametrize("parser", [pf.stages.from_csv, pf.stages.from_json], ids=["csv", "json"])
+async def test_a_parsers_dead_letters_are_not_replaced_by_the_next_run(state, parser):
+    state.with_name("in").write_text("1\n")
+    (bad := state.with_name("bad")).write_text("kept\n")
+    with pytest.raises(pf.SpecError, match=r'cannot resume.*">>"'):
+        await pf.checkpointed("< in" | parser(errors="tojson | > bad"), state).run()
+    assert bad.read_text() == "kept\n"

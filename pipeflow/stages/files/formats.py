@@ -22,6 +22,7 @@ from ...extend import (
     SpecError,
     Step,
     Work,
+    as_flow,
     builtin,
     named,
     require_plain,
@@ -71,6 +72,11 @@ def _raise_if_bad(row: Any) -> Any:
     return row
 
 
+def _errors_flow(*, errors: Errors = None, **_: object) -> list[Flow[Any, Any]]:
+    """Declared, so that a checkpoint can refuse one that would replace its file in every run."""
+    return [] if errors is None else [as_flow(errors)]
+
+
 def _parsing(
     name: str, parser: Callable[[Place, OnBad], Step[Any, Any]], errors: Errors
 ) -> Placed[Any, Any]:
@@ -102,7 +108,7 @@ def _parsing(
     return Placed(choose)
 
 
-@builtin("FROMJSON", outputs=2, takes=(FirstLine,), operands=lambda scanner: {})
+@builtin("FROMJSON", outputs=2, takes=(FirstLine,), needs=_errors_flow, operands=lambda scanner: {})
 def from_json(*, errors: Errors = None) -> Placed[str | bytes, Any]:
     """Read each record as one JSON value, as in JSON Lines. Blank records are passed over.
 
@@ -180,6 +186,7 @@ def _check_separator(separator: str) -> None:
     delay=Delay.SOME,
     takes=(FirstLine, CrlfLine),
     gives=(dict,),
+    needs=_errors_flow,
     operands=_csv_operands,
 )
 def from_csv(
