@@ -10,8 +10,6 @@ from time import monotonic
 import anyio.to_thread
 
 PIECE = 256 * 1024
-# A shorter body is soon sent, and watching its file would be a large part of its cost.
-_WATCHED_ABOVE = 2 * 1024**2
 _ENDING = 16 * 1024  # more than the zeros that end a tar file
 # O_NONBLOCK, because opening a named pipe would wait for a writer.
 _FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
@@ -181,12 +179,10 @@ class FileBody:
             await self._check(*self._watched)
         return data
 
-    async def watch(self) -> bool:
-        """Have `read` fail once the file is rewritten, as by `cp`. Returns whether it will."""
-        if self.size > _WATCHED_ABOVE:
-            status = os.fstat(self.descriptor)
-            self._watched = status, await self._ending(status.st_size)
-        return self._watched is not None
+    async def watch(self) -> None:
+        """Have `read` fail once the file is rewritten, as by `cp`."""
+        status = os.fstat(self.descriptor)
+        self._watched = status, await self._ending(status.st_size)
 
     async def _check(self, before: os.stat_result, ending: bytes) -> None:
         now = os.fstat(self.descriptor)

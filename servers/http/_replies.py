@@ -99,14 +99,15 @@ async def _send_pieces(request: Request, body: AsyncIterable[bytes | str]) -> No
 async def send_file(request: Request, file: FileBody) -> None:
     """Write a file into a reply that has begun."""
     connection = request._connection
-    is_watched = request is connection.request and await file.watch()
+    if request is connection.request:
+        await file.watch()
     for part in file.parts:
         if isinstance(part, bytes):
             connection.write(request, part)
             continue
         while part and request is connection.request:
             # The last byte is left to `read`, so that a mix of two versions never looks whole.
-            step = (part[:-1] if is_watched else part)[:_FILE_STEP]
+            step = part[:-1][:_FILE_STEP]
             sent = await connection.sendfile(request, file, step) if step else 0
             if not sent:
                 data = await file.read(part.start, min(len(part), connection.file_piece))

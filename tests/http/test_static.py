@@ -269,6 +269,16 @@ async def test_a_file_that_is_rewritten_while_it_is_sent_shows_as_cut_short(site
         assert not (await new.finished(stream)).ended
 
 
+async def test_a_rewrite_is_noticed_in_a_file_of_modest_size_too(site):
+    (site / "modest").write_bytes(bytes(500_000))
+    os.utime(site / "modest", (WHEN, WHEN))
+    async with http2.talking_to(directory=site, errors=1) as client:
+        stream = client.open("/modest")
+        await client.until(lambda: stream.body)
+        (site / "modest").write_bytes(b"x" * 500_000)
+        assert not (await client.finished(stream)).ended
+
+
 @pytest.mark.parametrize("change", ["appended to", "replaced"])
 async def test_a_file_that_grows_or_is_replaced_while_it_is_sent_arrives_as_it_was(site, change):
     (site / "large").write_bytes(content := os.urandom(LARGE))
