@@ -137,6 +137,9 @@ def json_writer(default: Callable[[Any], Any] | None) -> Callable[[Any], str]:
             if "float" in str(error):
                 raise ValueError("NaN and infinity are not JSON compliant") from None
             raise
+        except RecursionError:
+            encode(value)  # which tells whether it holds itself
+            raise
         # Half of a pair, or a stray byte: UTF-8 has no form for either, so it gets an escape.
         return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
