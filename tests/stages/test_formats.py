@@ -177,6 +177,28 @@ def test_titles_are_named_although_bad_rows_are_set_aside(titles, separator, row
     assert len(through(f"drop {len(titles)} | fromcsv", lines)) == rows
 
 
+@pytest.mark.parametrize(
+    ("title", "row"), [("note {}", "a;b"), ("note {}", "a,b"), ("key,{}", "a,b,c")]
+)
+async def test_titles_are_asked_about_however_many_there_are(title, row):
+    lines = pf.source([*map(title.format, range(300)), *[row] * 400])
+    with pytest.raises(pf.StageError, match=r'columns of line 301.*"drop 300"'):
+        await (lines | stages.from_csv(errors="hole")).run()
+
+
+@pytest.mark.parametrize("row", ["fig;1", "fig;1,5"])
+@pytest.mark.parametrize("before", [1, 300])
+async def test_without_a_header_a_separator_that_shows_late_is_asked_about(before, row):
+    with pytest.raises(pf.StageError, match=f"line {before + 1} .*parted by ',' or by ';'"):
+        await (pf.source([*["Sales"] * before, row]) | "fromcsv noheader").run()
+
+
+async def test_a_single_column_is_read_with_the_same_care_far_from_the_top():
+    lines = pf.source(["id", *map(str, range(300)), "'=1", '"a;b"', "", "ID", " x ", "y"])
+    rows = await (lines | stages.from_csv(errors="hole") | "drop 300 | field id").collect()
+    assert rows == ["=1", "a;b", " x ", "y"]
+
+
 @pytest.mark.parametrize("title", ["Sales,2026,", "Sales,,Page 1", "Printed,2026-01-31,Ann"])
 def test_a_title_as_wide_as_the_table_is_asked_about(title):
     lines = [title, "id,name,price", "1,fig,2"]
@@ -342,8 +364,9 @@ def test_a_cell_that_is_not_text_is_json():
     assert through("fromjson | tocsv noheader", [row]) == ['"[""é"",null]",true,1.5,']
 
 
-def test_a_value_that_holds_itself_is_no_json():
-    (value := []).append(value)
+@pytest.mark.parametrize("number", ["1", "1700000000.123456789"])
+def test_a_value_that_holds_itself_is_no_json(number):
+    (value := through("fromjson", [number])).append(value)
     with pytest.raises(pf.StageError, match="Circular reference"):
         through("tojson", [value])
 

@@ -17,12 +17,12 @@ from .lines import CrlfLine, FirstLine, LfLine, Withheld
 # Of a row that spans lines.
 MAX_ROW: Final = 1 << 24  # characters
 MAX_ROW_LINES: Final = 250_000
-MAX_TITLE: Final = 100  # lines at the top that may turn out to be no part of the table
 _SPELLINGS: Final = {"\t": "TAB", "|": "7c"}  # in a specification
 _CONVINCING: Final = 20  # misfits in a row, with as many fields as each other
 _LINE_ENDS: Final[dict[type, str]] = {CrlfLine: "\r\n", LfLine: "\n"}
 _QUOTED: Final = re.compile('"[^"]*"?')
 _MAY_HAVE_GUARD: Final = re.compile(f"'{SIGNS}").search
+_IS_ONE_CELL: Final = re.compile(f'[^{SEPARATORS}"\' ][^{SEPARATORS}"]*(?<! )').fullmatch
 
 
 class CsvParser:
@@ -50,7 +50,7 @@ class CsvParser:
         self._header, self._is_settled = NO_HEADER, False
         self._use(self._given_separator, self._wants_header)
         self._sample: dict[int, list[str]] = {}  # rows by line, while one may be the true header
-        self._misfits: dict[int, int] = {}  # by width, since the last good row near the top
+        self._misfits: dict[int, int] = {}  # by width, since the last good row
         self._first_misfit = 0
         # While the next row, if it is tidy, needs no more care than these give.
         self._simple: tuple[Any, int, Callable[[list[str]], Any], frozenset[str]] | None = None
@@ -98,6 +98,10 @@ class CsvParser:
                 and not ("'" in text and _MAY_HAVE_GUARD(text))
             ):
                 return (as_row(fields),)
+        elif self._is_settled and not (self._separator or self._sample):
+            is_tidy = _IS_ONE_CELL(text) and layout.bare(text) not in self._header.suspects
+            if is_tidy:
+                return (self._header.as_row([text]),)
         if '"' in text and self._is_open(text):
             return self._keep(text, end)
         return self._add_with_care(text, number)
@@ -263,19 +267,18 @@ class CsvParser:
 
     def _check_single_column(self, text: str, number: int) -> None:
         """No separator has been seen yet. If one comes, the first row may have been a title."""
-        shown = layout.separators_of(text)
-        if number <= MAX_TITLE and (self._doubts_header or not self._wants_header):
-            if not shown:
+        if self._doubts_header or not self._wants_header:
+            if not (shown := layout.separators_of(text)):
                 return
             if self._wants_header:
                 raise self._title_error(number)
-            if "," not in shown:
-                raise self._question(number, ",", next(iter(shown)))
+            if others := [each for each in shown if each != ","]:
+                raise self._question(number, ",", others[0])
         self._use(",", self._header.pads_before)
 
     def _misfit(self, text: str, number: int, width: int) -> Sequence[Any]:
         fault = f"has {width} fields, but the header has {len(self._header.names)}"
-        if self._doubts_header and (self._misfits or number <= MAX_TITLE):
+        if self._doubts_header:
             if not self._misfits:
                 self._first_misfit, self._simple = number, None
                 self._good_rows = number - self._top_number - 1 - self._rowless
