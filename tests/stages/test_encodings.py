@@ -116,3 +116,21 @@ def test_rows_do_not_mix_encodings_in_a_table(true, other, header):
     add("Zürich", true)
     add("Bonn", other if header.isascii() else true)
     assert Path("t").read_text(true).split() == [header, "München", "Zürich", "Bonn"]
+
+
+@pytest.mark.parametrize("name", ["t", "t.gz"])
+@pytest.mark.parametrize(("rows", "end"), [(100_000, "\n"), (1, "")])
+@pytest.mark.parametrize(("true", "other"), [("cp1252", "utf-8"), ("utf-8", "cp1252")])
+async def test_a_table_may_show_its_encoding_only_at_its_end(true, other, rows, end, name):
+    def adding(encoding):
+        return (
+            pf.source([{"city": "Köln"}]) | "tocsv" | pf.stages.append_file(name, encoding=encoding)
+        )
+
+    parts = [b"city\n" + b"Bonn\n" * rows, f"Lomé{end}".encode(true)]
+    Path(name).write_bytes(b"".join(map(gzip.compress, parts) if name == "t.gz" else parts))
+    with pytest.raises(pf.StageError, match="UTF-8, unlike the rows"):
+        await adding(other).run()
+    await adding(true).run()
+    lines = await pf.stages.read_file(name, encoding=true).collect()
+    assert lines[-3:] == ["Bonn", "Lomé", "Köln"]

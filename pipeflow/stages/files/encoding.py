@@ -1,7 +1,9 @@
 """The encoding of files, of the console and of programs' input and output."""
 
 import codecs
+from collections.abc import Iterable
 from contextvars import ContextVar
+from itertools import dropwhile
 from typing import Final, NamedTuple
 
 from ...extend import Place
@@ -77,6 +79,12 @@ def _refuse_utf16(start: bytes, encoding: str) -> None:
     ):
         name = "utf-16" if is_marked else "utf-16-be" if end & 1 else "utf-16-le"
         raise ValueError(f"is UTF-16, not {encoding}: give its encoding (--input-encoding {name})")
+
+
+def telling_part(blocks: Iterable[bytes]) -> bytes:
+    """The first of a text's blocks that is not ASCII, with enough to end its last character."""
+    rest = dropwhile(bytes.isascii, blocks)
+    return next(rest, b"") + next(rest, b"\n")
 
 
 def refuse_mixture(start: bytes, addition: bytes, path: str) -> None:

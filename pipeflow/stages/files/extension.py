@@ -4,7 +4,7 @@ import codecs
 import errno
 import fcntl
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from io import FileIO
 from pathlib import Path
@@ -15,7 +15,7 @@ from anyio import to_thread
 
 from ...extend import IO, sync_directory, sync_file
 from .compression import Format, Unpacker
-from .encoding import KEEP_STRAY_BYTES, refuse_mixture
+from .encoding import KEEP_STRAY_BYTES, refuse_mixture, telling_part
 from .headings import Heading
 from .in_place import refuse_partial
 from .lines import refuse_other_data
@@ -38,6 +38,7 @@ class Extension(Target):
         self._encoding = encoding
         self._format = format
         self._synced_file: int | None = None
+        self._searched_file: int | None = None  # for what shows its encoding
         self._can_track_lock = True
         self._heading: Heading | None = None
         # Of a compressed file: its inode, how far it is known to be whole, and its text's two ends.
@@ -123,12 +124,31 @@ class Extension(Target):
                 start = b""
         if self._heading is not None:
             if line_end == b"\n":  # and so not UTF-16, whose bytes could pass for anything
-                addition = f"{self._heading}{text}".encode(self._encoding, KEEP_STRAY_BYTES)
-                refuse_mixture(start, addition.removeprefix(codecs.BOM_UTF8), str(self._path))
+                self._check_encoding(file, status, start, f"{self._heading}{text}")
             text = self._in_table(self._heading, text, start)
         if text and start and not end.endswith(line_end):
             text = "\n" + text
         return encoder.pack(text, is_last=True)
+
+    def _check_encoding(
+        self, file: FileIO, status: os.stat_result, start: bytes, rows: str
+    ) -> None:
+        addition = rows.encode(self._encoding, KEEP_STRAY_BYTES).removeprefix(codecs.BOM_UTF8)
+        if start and not addition.isascii() and self._searched_file != status.st_ino:
+            start = telling_part(self._text(file, 0, status.st_size))
+            self._searched_file = status.st_ino
+        refuse_mixture(start, addition, str(self._path))
+
+    def _text(self, file: FileIO, start: int, end: int) -> Iterator[bytes]:
+        """That between two offsets, a block at a time. Raises `ValueError` if it is damaged."""
+        blocks = (os.pread(file.fileno(), BLOCK, offset) for offset in range(start, end, BLOCK))
+        if self._format is None:
+            yield from blocks
+            return
+        unpacker = Unpacker(self._format, str(self._path))
+        for block in blocks:
+            yield from unpacker.feed(block, BLOCK)
+        unpacker.finish()
 
     def _in_table(self, heading: Heading, rows: str, start: bytes) -> str:
         if (top := start.decode(self._encoding, "replace").removeprefix("\ufeff")).strip():
@@ -145,12 +165,9 @@ class Extension(Target):
         inode, known, start, end = self._checked
         if inode != status.st_ino or known >= size:
             known, start, end = 0, b"", b""
-        unpacker = Unpacker(self._format, str(self._path))
         try:
-            for offset in range(known, size, BLOCK):
-                for block in unpacker.feed(os.pread(descriptor, BLOCK, offset), BLOCK):
-                    start, end = start or block[:sample], (end + block)[-4:]
-            unpacker.finish()
+            for block in self._text(file, known, size):
+                start, end = start or block[:sample], (end + block)[-4:]
         except ValueError:
             if not known:
                 raise
