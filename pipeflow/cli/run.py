@@ -18,6 +18,7 @@ from ..observe import dump_on_signal
 from ..stages.files.encoding import Defaults, defaults, encoding_of
 from ..workers import systemd
 from ..workers.flows import FlowProgram, Watcher, unshared_sources
+from .broken_pipe import only_feeds_a_pipe, reader_has_gone, stop_with_reader
 from .loading import (
     BadSpecification,
     flow_options,
@@ -206,6 +207,8 @@ def _execute(
     """Run `flow`. If it fails, say why and exit with the status that stands for that."""
     with specification_errors():
         program = FlowProgram(flow, operation.grace, operation.oversight)
+        if only_feeds_a_pipe(flow.graph):
+            watchers = [*watchers, functools.partial(stop_with_reader, operation.grace)]
     try:
         with specification_errors():
             program.run(mode, operation.backend, watchers)
@@ -218,7 +221,8 @@ def _execute(
         click.echo(f"Error: {stall}", err=True)
         sys.exit(STALLED)
     except StageError as error:
-        if isinstance(error.__cause__, BrokenPipeError) and _reader_has_gone():
+        if isinstance(error.__cause__, BrokenPipeError) and reader_has_gone():
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or exit would complain of it
             sys.exit(_BY_SIGNAL + signal.SIGPIPE)
         show_users_traceback(error.__cause__)
         click.echo(f"Error: {error}", err=True)
@@ -232,15 +236,3 @@ def _is_temporary(error: BaseException | None) -> bool:
 
     locks = sys.modules.get("pipeflow.locks")  # no lock was asked for unless it is loaded
     return isinstance(error, (UnendedLine, locks.LockTimeout) if locks else UnendedLine)
-
-
-def _reader_has_gone() -> bool:
-    """Whether standard output is a broken pipe. If so, exit is not to complain of it either."""
-    import select
-
-    output = select.poll()
-    output.register(1, select.POLLOUT)  # macOS tells nothing to one who asks for no event.
-    if not any(events & (select.POLLERR | select.POLLHUP) for _, events in output.poll(0)):
-        return False
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    return True

@@ -69,6 +69,27 @@ def test_a_reader_that_leaves_ends_the_run_quietly(loop, rest, status, tmp_path)
     assert os.listdir(tmp_path) == []
 
 
+@BACKENDS
+@pytest.mark.parametrize("options", [[], ["--checkpoint", "job"]])
+def test_an_idle_log_is_followed_no_longer_than_it_has_a_reader(loop, options, tmp_path):
+    (tmp_path / "log").write_text("a\n")
+    spec = "follow log | locate /a/ | console"
+    with running("--backend", loop, *options, spec, cwd=tmp_path) as process:
+        assert process.stdout.readline() == b"a\n"
+        process.stdout.close()
+        assert (process.wait(5), process.stderr.read()) == (0, b"")
+
+
+@BACKENDS
+def test_a_flow_that_also_writes_a_file_outlasts_its_reader(loop, tmp_path):
+    (tmp_path / "log").write_text("a\n")
+    with running("--backend", loop, "follow log | >> copy | console", cwd=tmp_path) as process:
+        assert process.stdout.readline() == b"a\n"
+        process.stdout.close()
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(0.4)
+
+
 def test_the_encoding_holds_for_files_and_the_console(tmp_path):
     with running(
         "--encoding", "latin-1", "console | xlate | > f | console", cwd=tmp_path
