@@ -212,6 +212,67 @@ async def test_lines_that_were_truncated_away_are_reported(app, no_watcher, monk
     assert warnings == ["lines of a log were gone before they were read"]
 
 
+@pytest.mark.parametrize("method", ["create", "create\ncompress\ndelaycompress"])
+async def test_a_second_writer_that_leaves_the_old_file_late_loses_no_line(app, method):
+    app.write()
+    async with pf.pipe("follow app.log").open() as records:
+        with open("app.log", "ab", 0) as slow:
+            found = await read(records, 3)
+            app.rotate(method)
+            app.write()
+            found += await read(records, 3)
+            slow.write(b"late\nunended")
+        assert await read(records, 1) == ["late"]
+        app.rotate(method)
+        app.write()
+        assert await read(records, 1) == ["unended"]
+        assert found + await read(records, 3) == app.lines
+
+
+async def test_a_rotated_file_that_stays_silent_is_let_go(app, monkeypatch):
+    def close(file, close=log_files.LogFile.close):
+        close(file)
+        if not file.label:
+            closed.append(file)
+
+    closed = []
+    monkeypatch.setattr(following, "LATE_SECONDS", 0)
+    app.write()
+    async with pf.pipe("follow app.log").open() as records:
+        await read(records, 3)
+        inode = os.stat("app.log").st_ino
+        monkeypatch.setattr(log_files.LogFile, "close", close)
+        app.rotate("create")
+        app.write()
+        await read(records, 3)
+        assert inode in [file.seen.inode for file in closed]
+
+
+async def test_from_the_end_begins_with_the_whole_of_a_long_unfinished_line(monkeypatch):
+    monkeypatch.setattr("pipeflow.stages.files.following.BLOCK", 4)
+    Path("app.log").write_text("old\nnot yet finished")
+    async with pf.checkpointed("follow fromend app.log | hole", "job").start():
+        while b"log" not in Path("job").read_bytes().replace(b"in a log", b""):
+            await anyio.sleep(0.01)
+    Path("app.log").write_text("old\nnot yet finished\nnew\n")
+    assert await resumed("follow fromend app.log", 1) == ["not yet finished"]
+
+
+@pytest.mark.parametrize("plain", [False, True])
+async def test_late_lines_do_not_move_a_checkpoint(app, plain):
+    app.write()
+    async with pf.checkpointed("follow app.log", "job").open(plain=plain) as records:
+        await read(records, 3)
+        app.rotate("create")
+        app.write()
+        await read(records, 3)
+        with open("app.log.1", "a") as slow:
+            slow.write("late\n" * 3)
+        assert await read(records, 3) == ["late"] * 3
+    app.write()
+    assert await resumed("follow app.log", 2) == app.lines[6:8]
+
+
 async def resumed(spec, count, plain=False):
     """The next `count` lines, after which the run fails."""
     found = []

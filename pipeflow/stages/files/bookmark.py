@@ -19,7 +19,7 @@ class _Bookmark:
     def __init__(self, file: CheckpointFile) -> None:
         self._file = file
         self._lines = 0
-        self._has_place = False
+        self._is_late = self._has_place = False
 
     async def load(self, io: IO[Any, Any]) -> Mark | None:
         self._checkpoint = self._file.open(io)
@@ -32,7 +32,11 @@ class _Bookmark:
         )
 
     async def begin_block(self, io: IO[Any, Any], block: Block) -> None:
-        (self._mark, lines), self._lines = block, 0
+        mark, lines = block
+        self._is_late = mark is None
+        if mark is None:
+            return
+        self._mark, self._lines = mark, 0
         if not self._has_place:  # Without one, the next run would take no rotated file.
             await self._checkpoint.begin_at(io, _NAME, (self._mark, 0))
             self._has_place = True
@@ -40,7 +44,7 @@ class _Bookmark:
             self._checkpoint.reach(_NAME, (self._mark, 0))
 
     def admit(self, line: str) -> Receipt:
-        self._lines += 1
+        self._lines += not self._is_late
         return self._checkpoint.receipt(_NAME, (self._mark, self._lines))
 
 

@@ -3,18 +3,21 @@
 import threading
 from collections.abc import AsyncGenerator, Callable
 from contextvars import copy_context
+from time import monotonic
 from typing import Any, Final, NamedTuple, Protocol
 
 import anyio
 from anyio import to_thread
 
 from ...extend import IO
+from .compression import format_of
 from .lines import LineDecoder
 from .log_files import Fingerprint, LogFile
 from .reading import BLOCK
 from .rotation import Generation, Rotation, log
 
 POLL_SECONDS: Final = 0.05
+LATE_SECONDS: Final = 300.0  # of silence, after which a rotated file is let go
 _LOST: Final = "lines of a log were gone before they were read"
 _MAY_BE_LOST: Final = "a log was emptied or replaced, and its last lines may not have been read"
 _HINT: Final = "if its rotated files are kept in another folder, name that with OLDDIR"
@@ -29,7 +32,8 @@ class Mark(NamedTuple):
     lines: int
 
 
-Block = tuple[Mark, list[str]]  # some lines, and the place before them
+# Some lines, and the place before them. Those that came late to a rotated file have none.
+Block = tuple[Mark | None, list[str]]
 
 
 class Bookmark(Protocol):
@@ -42,6 +46,31 @@ class Bookmark(Protocol):
 
 def ends_lines_as_ascii(encoding: str) -> bool:
     return "\n".encode(encoding.removesuffix("-sig")) == b"\n"
+
+
+class _Previous:
+    """The last file with text that was finished. One of several writers may yet add to it."""
+
+    def __init__(self, file: LogFile, position: int, decoder: LineDecoder) -> None:
+        self.file, self._position, self._decoder = file, position, decoder
+        self._deadline = monotonic() + LATE_SECONDS
+
+    @property
+    def has_expired(self) -> bool:
+        return monotonic() > self._deadline
+
+    def late_lines(self) -> list[str] | None:
+        """None if it has not grown."""
+        self._decoder.check()
+        if not (data := self.file.read(self._position, BLOCK)):
+            return None
+        self._position += len(data)
+        self._deadline = monotonic() + LATE_SECONDS
+        return self._decoder.feed(data)
+
+    def finish(self) -> list[str]:
+        self.file.close()
+        return self._decoder.finish()
 
 
 class Follower:
@@ -61,6 +90,7 @@ class Follower:
         self._rotation = Rotation(path, old_folder)
         self._mutex, self._is_closed = threading.Lock(), threading.Event()
         self._reading: Generation | None = None
+        self._previous: _Previous | None = None
         self._decoder = new_decoder(0)
         self._position = 0  # of the next byte to read
         self._offset = self._lines = 0  # where a line began, and how many have been cut since
@@ -109,6 +139,8 @@ class Follower:
     def _close(self) -> None:
         with self._mutex:
             self._rotation.close()
+            if self._previous is not None:
+                self._previous.file.close()
 
     def _begin(self, generation: Generation, offset: int) -> None:
         self._reading, self._decoder = generation, self._new_decoder(offset)
@@ -137,16 +169,43 @@ class Follower:
             if self._has_moved:
                 self._has_moved = False
                 return self._mark(), []
+            if (late := self._late_lines()) is not None:
+                return None, late
             if data := self._read(oldest):
                 return self._block(data)
             if not (is_over or (oldest.file is None and rotation.is_current)):
                 return None
+            has_text = oldest.file is not None and oldest.file.start() is not None
+            if has_text and self._previous is not None:
+                return None, self._leave_previous()
             if oldest.file is None and oldest.seen.samples:
                 is_sure = self._position < oldest.seen.size
                 log.warning(_LOST if is_sure else _MAY_BE_LOST, file=self._path, hint=_HINT)
             block = self._block(b"")
-            rotation.finish_oldest()
+            if (file := rotation.finish_oldest()) is not None:
+                if has_text and self._can_find_lines and not format_of(file.path):
+                    decoder = self._new_decoder(self._position)
+                    self._previous = _Previous(file, self._position, decoder)
+                else:
+                    file.close()
             return block
+
+    def _late_lines(self) -> list[str] | None:
+        if (previous := self._previous) is None:
+            return None
+        rotation, file = self._rotation, previous.file
+        is_back = any(each.seen.inode == file.seen.inode for each in rotation.waiting if each.file)
+        if is_back or not file.continues(rotation.finished[-1]):
+            return self._leave_previous()
+        if (lines := previous.late_lines()) is None:
+            return self._leave_previous() if previous.has_expired else None
+        rotation.finished[-1] = file.fingerprint()  # or a copy of it would seem to be a new file
+        return lines
+
+    def _leave_previous(self) -> list[str]:
+        assert self._previous is not None
+        previous, self._previous = self._previous, None
+        return previous.finish()
 
     def _read(self, generation: Generation) -> bytes:
         if (file := generation.file) is None or (start := file.start()) is None:
@@ -175,5 +234,8 @@ class Follower:
 
 def _last_line(file: LogFile) -> int:
     """Where the line that is not yet finished begins."""
-    start = max(0, file.seen.size - BLOCK)
-    return start + file.read(start, file.seen.size - start).rfind(b"\n") + 1
+    for end in range(file.seen.size, 0, -BLOCK):
+        start = max(0, end - BLOCK)
+        if after := file.read(start, end - start).rfind(b"\n") + 1:
+            return start + after
+    return 0

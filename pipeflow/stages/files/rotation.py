@@ -64,10 +64,11 @@ class Rotation:
         except OSError as error:
             self._warnings.warn("a log cannot be read for now", file=self._path, cause=str(error))
 
-    def finish_oldest(self) -> None:
-        if (file := self.waiting.popleft().file) is not None:
-            with closing(file):
-                self.finished.append(file.fingerprint())
+    def finish_oldest(self) -> LogFile | None:
+        """The caller closes the file."""
+        if (file := self.waiting[0].file) is not None and (seen := file.fingerprint()).samples:
+            self.finished.append(seen)
+        return self.waiting.popleft().file
 
     def close(self) -> None:
         while self.waiting:
