@@ -18,13 +18,14 @@ from ..graph.graph import Describable
 from ..graph.steps import In, Out, check_callback, is_pending
 from . import transfers, transitions
 from .dispatcher import PARK
+from .group import Group
 from .lifecycle import Event
 from .link import EMPTY, UNCONNECTED, Link
 from .link_states import Outcome, StreamState, latest_outcome, state_of_input, state_of_output
 from .loops import GLANCE
 from .receipts import Receipt, join
 from .shares import NO_HOLD, Hold
-from .stage import BY_CONSUME, BY_READ, Group, Stage
+from .stage import BY_CONSUME, BY_READ, Stage
 from .waiting import Bell
 
 T = TypeVar("T")

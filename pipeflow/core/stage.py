@@ -1,11 +1,11 @@
 """A running stage: its coroutine, its task if it needs one, and the record in its hand."""
 
-from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Generator
 from contextvars import Context
 from math import inf
 from sys import exception
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, Final, Protocol
+from typing import TYPE_CHECKING, Any, Final
 
 import anyio
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
@@ -26,7 +26,6 @@ from .streams import Streams
 from .waiting import Bell, Sleeper, Waiter
 
 if TYPE_CHECKING:
-    from .run import Run
     from .subpipeline import Subpipeline
 
 Body = Callable[[Any], Awaitable[object]]
@@ -34,34 +33,6 @@ Body = Callable[[Any], Awaitable[object]]
 # How a stage came to own the share of the record in hand, which says when it is put down.
 BY_READ: Final = 1  # at the next read of input 0
 BY_CONSUME: Final = 2  # at the next read of any input
-
-
-class Group(Protocol):
-    """Stages that start and fail together: a whole flow, a `callpipe` or an `addpipe`."""
-
-    ended: Bell
-    error: BaseException | None
-    cancelled: bool
-    depth: int
-
-    @property
-    def run(self) -> "Run":
-        """The whole run."""
-
-    @property
-    def running(self) -> bool:
-        """Whether any of its stages has yet to end. `ended` rings when the last has."""
-
-    def all_stages(self) -> Iterable["Stage"]: ...
-
-    def stop_sources(self) -> None:
-        """End its sources, so that what is under way drains."""
-
-    def fail(self, error: BaseException) -> None:
-        """End it as if one of its stages had raised `error`."""
-
-    def cancel(self, reason: BaseException | None = None) -> None:
-        """End it now, without an end of file. Open receipts fail."""
 
 
 class _NoScopes:

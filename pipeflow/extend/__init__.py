@@ -12,12 +12,12 @@ from ..compose.helper import Helper, Nudge
 from ..compose.write_behind import Write, WriteBehind
 from ..core.engine import Mode
 from ..core.gathering import Gathered, sift
+from ..core.group import Group
 from ..core.io import IO
 from ..core.link_states import StreamState
 from ..core.receipts import Receipt
 from ..core.run import Run
 from ..core.shares import NO_HOLD, Hold
-from ..core.stage import Group
 from ..core.states import State
 from ..core.waiting import Bell
 from ..core.window import Window

@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+from ...core.group import Group
 from ...core.io import IO
 from ...core.receipts import MIXED, Claim
 from ...core.shares import Hold
-from ...core.stage import Group, Stage
+from ...core.stage import Stage
 from ...core.waiting import Bell
 from ...declare import builtin
 from ...errors import SpecError, StageError

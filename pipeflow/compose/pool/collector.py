@@ -14,11 +14,12 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any, Final
 
+from ...core.group import Group
 from ...core.lifecycle import Life
 from ...core.link import EMPTY, Link
 from ...core.receipts import Claim, Marker, unmarked
 from ...core.shares import Hold
-from ...core.stage import Group, Stage
+from ...core.stage import Stage
 from ...core.transfers import load
 from ...core.waiting import Bell, Waiter
 from ...graph.declaration import INPUT

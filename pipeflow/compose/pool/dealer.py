@@ -14,10 +14,11 @@ from typing import Any, Final
 
 from ...backend.loop import Alarm
 from ...core.flushing import FlushRequest, waiting_batches
+from ...core.group import Group
 from ...core.lifecycle import Life
 from ...core.link import EMPTY, Link
 from ...core.receipts import MIXED, Claim
-from ...core.stage import Group, Stage
+from ...core.stage import Stage
 from ...core.stalls.analysis import waits_on
 from ...core.waiting import Bell, Waiter
 from ...errors import StageError, Unfinished
