@@ -146,6 +146,10 @@ class _Consumer:
         if self._ledger.burials:
             self._owed.give()
 
+    def adopt_suspect(self, id: Id, *, is_fatal: bool) -> None:
+        last = self._ledger.last_attempt
+        self.adopt(id, last if is_fatal else last - 1)
+
     def give_up(self, ids: Iterable[Id]) -> None:
         going, until = set(ids), monotonic() + HURRY_SECONDS
         self._ledger.give_up(going)

@@ -70,10 +70,10 @@ class Ledger:
         self.burials: list[DeadLetter] = []
         self.releases: list[tuple[Id, int]] = []
         self.failures = 0
+        self.last_attempt = max(retry.attempts, 2)  # one shared failure never condemns a message
         self.exhausted_at = -1.0  # when the broker last had nothing to give
         self._subscription = subscription
         self._retry = retry
-        self._last = max(retry.attempts, 2)  # one shared failure never condemns a message
         self._tried_alone: set[Id] = set()
         self._sole: set[Id] = set()  # a deferred one, if the broker had no other to try first
         self._places = count()
@@ -125,11 +125,11 @@ class Ledger:
     def _resume(self, id: Id, attempts: int, *, failed: bool) -> None:
         self.held[id] = attempts
         if failed:
-            self.health.note_earlier_failure(id, min(attempts, self._last - 1))
-        if attempts < self._last:
+            self.health.note_earlier_failure(id, min(attempts, self.last_attempt - 1))
+        if attempts < self.last_attempt:
             self._wait(id, 0, suspect=True)
         elif failed:
-            self.held[id] = self._last - 1
+            self.held[id] = self.last_attempt - 1
             self.deferred[id] = None
             self._wait(id, inf, suspect=True)
         else:
@@ -154,7 +154,7 @@ class Ledger:
         return bool(self.waiting) and self.waiting[0].due <= now
 
     def goes_alone(self, message: Waiting) -> bool:
-        return message.suspect and self.held[message.id] + 1 >= self._last
+        return message.suspect and self.held[message.id] + 1 >= self.last_attempt
 
     def pop_due(self, now: float, most: int) -> list[Waiting]:
         """The next messages to try, for `retried` or `put_back`; or the one that goes alone."""
@@ -225,7 +225,7 @@ class Ledger:
         elif alone and attempts >= self._retry.attempts:
             self.accused[id] = failure
         else:
-            self.held[id] = min(attempts, self._last - 1)
+            self.held[id] = min(attempts, self.last_attempt - 1)
             self._wait(id, failure.since + self._retry.pause(attempts), suspect=not alone)
             if alone:  # a shared error has been logged or raised by the stage that met it
                 self._log("failed, and will be tried again", id, failure.reason)
@@ -244,7 +244,7 @@ class Ledger:
                 self._bury(id, reason)
             elif no_more_to_learn and ending and len(health.in_doubt()) <= 1:
                 del self.accused[id]
-                self.releases.append((id, self._last))
+                self.releases.append((id, self.last_attempt))
                 self._log("is out of attempts, and is left for the next run to judge", id, reason)
             elif no_more_to_learn:
                 self._begin_outage(health.turn, reason)
@@ -343,7 +343,7 @@ class Ledger:
         for id in going & self.parked.keys():
             del self.parked[id]
             self.releases.append((id, self.held[id]))
-        self.held |= dict.fromkeys(going & self.deferred.keys(), self._last)
+        self.held |= dict.fromkeys(going & self.deferred.keys(), self.last_attempt)
         self.releases += ((each.id, self.held[each.id]) for each in self._take_waiting(going))
 
     def _release_untried(self, ids: Iterable[Id]) -> None:

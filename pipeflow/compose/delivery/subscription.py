@@ -44,6 +44,12 @@ class Consumer(Protocol):
         `failed`: the attempts are those that `release` was given, so no crash is in them.
         """
 
+    def adopt_suspect(self, id: Id, *, is_fatal: bool) -> None:
+        """Here is one that may kill its workers, from a broker that counts no attempts.
+
+        It makes its last attempt, alone. `is_fatal`: it has died of that, and is a dead letter.
+        """
+
     def give_up(self, ids: Iterable[Id]) -> None:
         """These are passing to another consumer. Those that are not under way will be released."""
 

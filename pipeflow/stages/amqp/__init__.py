@@ -97,7 +97,7 @@ def amqpread(
     from ...extend import consume
     from .reading import QueueSubscription, Settings
 
-    settings = Settings(server, queue, dead, declare, prefetch, envelope, timeout, attempts)
+    settings = Settings(server, queue, dead, declare, prefetch, envelope, timeout)
     return consume(lambda: QueueSubscription(settings), delivery)
 
 

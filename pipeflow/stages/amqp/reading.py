@@ -44,7 +44,6 @@ class Settings:
     prefetch: int | None
     envelope: bool
     timeout: float
-    attempts: int
 
     @property
     def kind(self) -> dict[str, Any]:
@@ -281,12 +280,10 @@ class QueueSubscription(Subscription):
                 returned[id] = mark_of(properties.message_id, body)
             if properties.headers and received.failures:
                 failed[id] = received.failures
-        last = max(self._settings.attempts, 2)
         for id, deaths in (await self._suspects.watch(returned) if returned else {}).items():
             del values[id]
             failed.pop(id, None)
-            # With one attempt left, which it makes alone; or with none, if it has died of that.
-            self.consumer.adopt(id, last if deaths >= FATAL else last - 1)
+            self.consumer.adopt_suspect(id, is_fatal=deaths >= FATAL)
         if worn := {id: failed.get(id, 0) for id in returned if id in values and self._is_worn(id)}:
             for id in await self._send_to_back(worn):
                 del values[id]

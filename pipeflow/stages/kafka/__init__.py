@@ -95,7 +95,7 @@ def kafkaread(
     from .member import Membership
     from .reading import TopicSubscription
 
-    membership = Membership(cluster, topic, group, start, batch, once, attempts)
+    membership = Membership(cluster, topic, group, start, batch, once)
     return consume(
         lambda: TopicSubscription(membership, dead, envelope=envelope, key_order=key_order),
         delivery,

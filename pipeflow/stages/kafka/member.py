@@ -44,7 +44,6 @@ class Membership:
     start: str
     batch: int
     once: bool
-    attempts: int
 
     def __post_init__(self) -> None:
         for name in "max.poll.interval.ms", "session.timeout.ms":

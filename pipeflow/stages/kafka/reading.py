@@ -100,11 +100,10 @@ class TopicSubscription(Subscription):
         return progress is not None and progress.is_fatal(message.offset())
 
     def _adopt_suspect(self, id: int) -> None:
-        """With one attempt left, which it makes alone; or with none, if it has died of that."""
-        member, last = self._member, max(self._membership.attempts, 2)
+        member = self._member
         member.inbox_bytes -= len(member.messages[id])
         member.earlier_attempts.pop(id, None)
-        self.consumer.adopt(id, last if self._is_fatal(id) else last - 1)
+        self.consumer.adopt_suspect(id, is_fatal=self._is_fatal(id))
 
     async def is_exhausted(self) -> bool:
         member = self._member
