@@ -491,6 +491,7 @@ async def holding_all(io):
     async for record in io:
         await io.output(record, holds=[])
         io.hold()
+    io.release()
 
 
 @pytest.mark.parametrize("plain", [False, True])
