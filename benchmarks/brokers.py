@@ -1,10 +1,13 @@
 """What the Kafka and RabbitMQ benchmarks share."""
 
+import asyncio
 import json
 import subprocess
 import sys
 import time
 from pathlib import Path
+
+import uvloop
 
 from .harness import LOAD_CORE, pinned
 
@@ -46,3 +49,16 @@ def in_own_process(module, *arguments):
     """Run a contender, which prints its rate."""
     command = pinned(LOAD_CORE, [sys.executable, "-m", module, *arguments])
     return float(subprocess.run(command, check=True, stdout=subprocess.PIPE, timeout=100).stdout)
+
+
+def serve(broker, till):
+    """Run a broker of FastStream's until the till is full."""
+
+    async def job():
+        done = asyncio.Event()
+        till.on_done = done.set
+        await broker.start()
+        await done.wait()
+        await broker.stop()
+
+    uvloop.run(job())

@@ -20,7 +20,7 @@ from functools import partial
 
 import uvloop
 
-from .brokers import UNIT, Till, in_own_process, order
+from .brokers import UNIT, Till, in_own_process, order, serve
 from .harness import Figure, compare
 
 MANY, PARTITIONS, KEYS, BATCH = 200_000, 8, 1000, 1000
@@ -138,17 +138,6 @@ def with_slow_faststream(servers, topic, group, till):
             await handler.handle(order)
 
     serve(broker, till)
-
-
-def serve(broker, till):
-    async def job():
-        done = asyncio.Event()
-        till.on_done = done.set
-        await broker.start()
-        await done.wait()
-        await broker.stop()
-
-    uvloop.run(job())
 
 
 def with_quix(servers, topic, group, till, *, slow=False):

@@ -6,7 +6,6 @@ CPU time of all its threads. FastStream has uvloop, no logging and a prefetch co
 pika loop acknowledges 500 messages at a time, and recovers nothing.
 """
 
-import asyncio
 import json
 import sys
 import tempfile
@@ -17,7 +16,7 @@ from shutil import which
 
 import uvloop
 
-from .brokers import UNIT, Till, in_own_process, order
+from .brokers import UNIT, Till, in_own_process, order, serve
 from .harness import Figure, compare
 
 MANY, FEW = 30_000, 10_000
@@ -74,14 +73,7 @@ def with_faststream(url, queue, till):
     async def handle(order):
         till.add(order)
 
-    async def job():
-        done = asyncio.Event()
-        till.on_done = done.set
-        await broker.start()
-        await done.wait()
-        await broker.stop()
-
-    uvloop.run(job())
+    serve(broker, till)
 
 
 def with_pika(url, queue, till):
