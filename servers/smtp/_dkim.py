@@ -28,7 +28,7 @@ _SIGNED = frozenset(
 )
 # Named once more than they occur, so that a second one cannot be added on the way (§8.15).
 _SEALED = (b"from", b"subject")
-_FIELD = re.compile(rb"([!-9;-~]++)[ \t]*+:([^\r]*+(?:\r\n[ \t][^\r]*+)*+)\r\n")
+_FIELD = re.compile(rb"([!-9;-~]++)[ \t]*+:([^\r]*+(?>\r\n[ \t][^\r]*+)*+)\r\n")
 _BLANKS = re.compile(rb"[ \t]+")
 _LONGEST_FROM = 4096
 

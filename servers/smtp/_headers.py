@@ -16,11 +16,12 @@ _END = rb"(?>\r{0,%d}\n|\r)" % MAX_CRS
 _NAME = rb"[!-9;-~]++"
 # A lone CR ends a header's line only where what follows could begin one.
 _STRAY_CR = rb"\r(?![\r\n \t]|%b:|\Z)" % _NAME
-_LINE = rb"(?:[^\r\n]++|%b)*+(?:%b|\Z)" % (_STRAY_CR, _END)
+# In Python 3.11.2, `(?:...)*+` may keep the text of a round that failed. `(?>...)*+` does not.
+_LINE = rb"(?>[^\r\n]++|%b)*+(?:%b|\Z)" % (_STRAY_CR, _END)
 
 LINE_END = re.compile(_END)
 # The second form is an mbox's separator, which is often left on saved mail.
-FIELD = re.compile(rb"(?<![^\r\n])(?:(%b)[ \t]*:|From )(%b(?:[ \t]%b)*+)" % (_NAME, _LINE, _LINE))
+FIELD = re.compile(rb"(?<![^\r\n])(?:(%b)[ \t]*:|From )(%b(?>[ \t]%b)*+)" % (_NAME, _LINE, _LINE))
 _BEFORE_BLANK_LINE = re.compile(rb"%b(?=[\r\n])" % _END)
 
 

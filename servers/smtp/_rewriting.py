@@ -12,7 +12,7 @@ from ._headers import ADDRESS_FIELDS, FIELD, LINE_END
 from ._idna import with_ascii_header_domains
 from ._message import Message, with_body
 
-_QUOTE_OR_COMMENT = re.compile(rb'(?s)"(?:[^"\\]|\\.)*+"?|\((?:[^)\\]|\\.)*+\)?')
+_QUOTE_OR_COMMENT = re.compile(rb'(?s)"(?>[^"\\]|\\.)*+"?|\((?>[^)\\]|\\.)*+\)?')
 _BARE_NAME = re.compile(rb"(?:^|(?<=[,:<]))\s*+([\w.+=-]++)\s*+(?=[,;>]|\Z)")
 
 

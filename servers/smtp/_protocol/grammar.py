@@ -8,10 +8,10 @@ from .._errors import Reject
 MAX_ADDRESS = 320
 
 # Dots may fall anywhere in a local part: such addresses exist, and only their owner can judge.
-_LOCAL = rb"""[\w!#$%&'*+/=?^`{|}~.\x80-\xff-]++|"(?:[ !#-\[\]-~\x80-\xff]|\\[ -~])*+\""""
+_LOCAL = rb"""[\w!#$%&'*+/=?^`{|}~.\x80-\xff-]++|"(?>[ !#-\[\]-~\x80-\xff]|\\[ -~])*+\""""
 _LABEL = rb"[A-Za-z0-9\x80-\xff-]++"
-_DOMAIN = rb"%b(?:\.%b)*+|\[[A-Za-z0-9.:-]++\]" % (_LABEL, _LABEL)
-_ROUTE = rb"@(?:%b)(?:,@(?:%b))*+:" % (_DOMAIN, _DOMAIN)  # Accepted and ignored (§4.1.1.3).
+_DOMAIN = rb"%b(?>\.%b)*+|\[[A-Za-z0-9.:-]++\]" % (_LABEL, _LABEL)
+_ROUTE = rb"@(?:%b)(?>,@(?:%b))*+:" % (_DOMAIN, _DOMAIN)  # Accepted and ignored (§4.1.1.3).
 _MAILBOX = rb"(?:%b)(?:@(?:%b))?" % (_LOCAL, _DOMAIN)
 _PATH = rb" *(?:<(?:(?:%b)?(%b))?>|(%b))(?: +([ -~]*))?" % (_ROUTE, _MAILBOX, _MAILBOX)
 _FROM = re.compile(rb"(?i:FROM:)" + _PATH)
