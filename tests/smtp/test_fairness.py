@@ -132,6 +132,39 @@ async def test_quick_mail_goes_when_bulk_mail_has_stalled_on_every_connection_th
 
 
 @pytest.mark.backends("asyncio", "trio")
+@pytest.mark.parametrize("limit", ["MOST_AHEAD", "MAX_BYTES_AT_ONCE"])
+@pytest.mark.parametrize("stalls_at", ["RCPT", "."])
+async def test_other_mail_is_found_among_more_stalled_domains_than_a_relay_can_claim(
+    tmp_path, monkeypatch, limit, stalls_at
+):
+    def bulk(numbers):
+        return [mail(to=f"stuck@{n}.test") for n in numbers]
+
+    def claimed():
+        return sum(entry.state == "sending" for entry in entries(tmp_path))
+
+    room = 20 if limit == "MOST_AHEAD" else 10 * mail().size
+    monkeypatch.setattr(f"pipeflow.servers.smtp._relay.queue.{limit}", room)
+    monkeypatch.setattr("pipeflow.servers.smtp._relay.load.LATE", 0.05)
+    script, stuck = stalling(stalls_at, done := threading.Event())
+    fill(tmp_path, mail(to="a@known.test"))
+    with next_hop(script) as hop:
+        async with smtp.relay(tmp_path, hop.to, grace=0) as running:
+            try:
+                await until(lambda: running.tally.delivered == 1)
+                fill(tmp_path, *bulk(range(3000)))
+                await until(lambda: len(stuck) >= 64, 20)
+                fill(tmp_path, mail(to="a@new.test"))
+                await until(lambda: arrived(hop, "a@new.test"))
+                fill(tmp_path, mail(to="b@known.test"), *bulk(range(3000, 3500)))
+                await until(lambda: arrived(hop, "b@known.test"))
+                if stalls_at == ".":  # What has given way is back in the spool.
+                    await until(lambda: claimed() <= len(stuck) + 20)
+            finally:
+                done.set()
+
+
+@pytest.mark.backends("asyncio", "trio")
 @pytest.mark.parametrize(("processes", "expected"), [(None, 8), (4, 4)])
 async def test_a_process_that_is_refused_a_connection_is_not_replaced(
     tmp_path, monkeypatch, processes, expected

@@ -36,7 +36,7 @@ from .._spool.rows import (
 from .._spool.spool import Spool, SpooledBody
 from .attempts import ClaimedMessage, Schedule, record, set_aside
 from .bounce import Bouncer
-from .picking import Rotation, routes_with_mail
+from .picking import Rotation, newest_mail, routes_with_mail
 from .routes import RouteTable
 
 MAX_BYTES_AT_ONCE = 8 << 20
@@ -56,6 +56,8 @@ class Demand:
     room: Callable[[str], int] = lambda destination: _MOVED_AT_ONCE
     slow: Container[str] = ()  # Domains that must not travel with others.
     rotation: Rotation = field(default_factory=Rotation)
+    # Mail that came after this time, for a destination that is wanted, need not wait for its turn.
+    newest: tuple[float, Callable[[str], bool]] | None = None
     claims: list[ClaimedMessage] = field(default_factory=list)
     backlog: bool = False  # Whether the spool may have more.
 
@@ -209,6 +211,9 @@ class SpoolClaims:
             demand.backlog = True
             return
         keys = demand.rotation.pick(db, demand.route, demand.wanted, demand.room)
+        if demand.newest:
+            keys += newest_mail(db, demand.route, demand.wanted, *demand.newest)
+            keys = list(dict.fromkeys(keys))
         claims = self._claim(db, keys)
         for claim in claims:
             if len(claim.message.recipients) > 1 and len(groups := _apart(claim, demand.slow)) > 1:

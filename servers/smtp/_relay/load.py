@@ -41,10 +41,13 @@ class Load:
 
     def has_spare_for(self, claim: ClaimedMessage) -> bool:
         """Half of the reserve is for a quick domain, and half for mail newer than the stalled."""
-        shares = self.shares
-        halves = shares.is_quick(claim.destination) + (claim.arrived > self._newest_stalled)
+        shares, halves = self.shares, self.good_signs(claim)
         most = shares.connections + shares.spares + halves * shares.reserve // 2
         return not self.is_suspect(claim.destination) and self.in_use() < most
+
+    def good_signs(self, claim: ClaimedMessage) -> int:
+        """In how many ways it is unlike the stalled mail."""
+        return self.shares.is_quick(claim.destination) + (claim.arrived > self._newest_stalled)
 
     def is_suspect(self, destination: str) -> bool:
         return destination in self._stalled or destination in self.shares.slow

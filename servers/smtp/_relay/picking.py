@@ -1,7 +1,8 @@
 """Choosing mail from the spool so that each destination has its turn, however much another has.
 
 Mail that may be sent now is indexed by route, destination and age. Every query here takes a few
-steps in that index for each row that it gives, and so none is slowed by a deep queue.
+steps in that index for each row that it gives, or reads only the latest rows. So none is slowed by
+a deep queue.
 """
 
 import json
@@ -13,6 +14,7 @@ from typing import Any
 from .._spool.format import READY
 
 SCANNED_AT_ONCE = 256
+_LATEST_ROWS = 2048
 
 _FROM = f"FROM messages INDEXED BY ready WHERE {READY}"
 _ROUTES = f"""
@@ -31,10 +33,22 @@ _FIRST_OF_EACH = f"""
 SELECT json_group_array(json((SELECT json_group_array(key) FROM (
     SELECT key {_FROM} AND route = ?1 AND destination = names.value ORDER BY due {{}} LIMIT ?2
 )))) FROM json_each(?3) names"""
+_NEWEST = f"""
+SELECT json_group_array(json_array(key, destination)) FROM (
+    SELECT key, destination, route, arrived, state, held FROM messages
+    ORDER BY key DESC LIMIT {_LATEST_ROWS}
+) WHERE {READY} AND route = ?1 AND arrived > ?2"""
 
 
 def routes_with_mail(db: sqlite3.Connection) -> list[int]:
     return _array(db, _ROUTES)
+
+
+def newest_mail(
+    db: sqlite3.Connection, route: int, wanted: int, after: float, admits: Callable[[str], bool]
+) -> list[int]:
+    """The keys of the last `wanted` rows that came since `after`, for the destinations admitted."""
+    return sorted(key for key, name in _array(db, _NEWEST, route, after) if admits(name))[-wanted:]
 
 
 class Rotation:

@@ -129,16 +129,13 @@ class RouteQueue:
         """Return to the spool all that has been claimed and not yet written."""
         self._turns.clear()
         for lane in list(self._lanes.values()):
-            while lane.ready:
-                self._withdraw(lane.ready.popleft())
-            lane.has_turn = False
-            self._review(lane)
+            self._empty(lane)
 
     def demand(self) -> Demand:
         """Claim ahead only what will soon be sent, so that another relay can have the rest."""
         dealt, self._dealt = self._dealt, 0
         self._ahead = self._room_if_quick = min(max(4 * dealt, FEWEST_AHEAD), MOST_AHEAD)
-        slow = self._notice_delays()
+        demand = Demand(self.number, 0, self._room, self._notice_delays(), self._rotation)
         if self.closed:
             wanted = 0
         elif self.backoff.down:
@@ -149,15 +146,19 @@ class RouteQueue:
             if sum(claim.weight for claim in ready) > MAX_BYTES_AT_ONCE:
                 wanted, self._room_if_quick = 0, 1
             wanted = max(wanted, FEWEST_AHEAD - len(self._turns), 0)  # For a newcomer.
-            is_jammed = bool(self._load and self._load.jammed and not dealt)
-            self._searching = is_jammed and self._room_if_quick > 1
+            is_jammed = bool(self._load and self._load.jammed)
+            self._searching = is_jammed and not dealt and self._room_if_quick > 1
             if self._searching:
                 wanted = max(wanted, min(SCANNED_AT_ONCE, MOST_AHEAD - len(ready)))
+            if is_jammed and not wanted:
+                wanted = FEWEST_AHEAD
+                self._ask_for_better(demand)
         if self._allowance:
             wanted = min(wanted, self._allowance.left())
         if self._rate_is_spent():
             self.put_back()
-        return Demand(self.number, wanted, self._room, slow, self._rotation)
+        demand.wanted = wanted
+        return demand
 
     def supplied(self, demand: Demand) -> None:
         self._backlog = demand.backlog
@@ -171,6 +172,8 @@ class RouteQueue:
             self.put_back()
         if self._turns:
             self._reorder_if_jammed()
+            if demand.newest and demand.claims:
+                self._shed_excess()
             self._bell.ring()
 
     def recorded(self, claims: list[ClaimedMessage]) -> None:
@@ -194,6 +197,31 @@ class RouteQueue:
             room = max(min(room, self._slow_room), 0)
             self._slow_room -= room
         return room
+
+    def _ask_for_better(self, demand: Demand) -> None:
+        """No more may be claimed, and all of it may stall. Take only mail that would go first."""
+        load = self._load
+        assert load is not None
+        hopeful = [lane.ready[0] for lane in self._turns if not load.is_suspect(lane.name)]
+        # Or quick mail would be claimed and put back again and again.
+        has_worse = len(hopeful) < len(self._turns) or not all(map(load.good_signs, hopeful))
+
+        def is_wanted(name: str) -> bool:
+            lane = self._lanes.get(name)
+            return not (load.is_suspect(name) or (lane and lane.ready))
+
+        demand.room = lambda name: has_worse and load.shares.is_quick(name) and is_wanted(name)
+        demand.newest = max((claim.arrived for claim in hopeful), default=0.0), is_wanted
+
+    def _shed_excess(self) -> None:
+        """Put back the mail that would go last, to make room for what has overtaken it."""
+        weights = [claim.weight for lane in self._turns for claim in lane.ready]
+        count, weight = len(weights), sum(weights)
+        while count > MOST_AHEAD or weight > 2 * MAX_BYTES_AT_ONCE:
+            lane = self._turns.pop()
+            count -= len(lane.ready)
+            weight -= sum(claim.weight for claim in lane.ready)
+            self._empty(lane)
 
     def _notice_delays(self) -> set[str]:
         """Returns the slow destinations."""
@@ -223,9 +251,12 @@ class RouteQueue:
     def _reorder_if_jammed(self) -> None:
         """The mail that came with the stalled mail is the likeliest to stall too."""
         if (load := self._load) and load.jammed:
-            self._turns = deque(
-                sorted(self._turns, key=lambda x: (load.is_suspect(x.name), -x.ready[0].arrived))
-            )
+
+            def rank(lane: Lane) -> tuple[bool, int, float]:
+                first = lane.ready[0]
+                return load.is_suspect(lane.name), -load.good_signs(first), -first.arrived
+
+            self._turns = deque(sorted(self._turns, key=rank))
 
     def _may_deal(self) -> bool:
         """Whether the first lane may go. For a spare, it brings forward one that deserves it."""
@@ -273,6 +304,13 @@ class RouteQueue:
         ):
             lane.has_turn = True
             self._turns.append(lane)
+
+    def _empty(self, lane: Lane) -> None:
+        """Return the mail of a lane that is no longer among the turns."""
+        while lane.ready:
+            self._withdraw(lane.ready.popleft())
+        lane.has_turn = False
+        self._review(lane)
 
     def _withdraw(self, claim: ClaimedMessage) -> None:
         claim.error = Withdrawn()
