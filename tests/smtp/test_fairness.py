@@ -132,6 +132,26 @@ async def test_quick_mail_goes_when_bulk_mail_has_stalled_on_every_connection_th
 
 
 @pytest.mark.backends("asyncio", "trio")
+async def test_new_mail_goes_when_bulk_mail_for_quick_domains_has_stalled(tmp_path, monkeypatch):
+    def is_held_up():
+        return any(log["event"] == "mail waits behind stalled deliveries" for log in logs)
+
+    monkeypatch.setattr("pipeflow.servers.smtp._relay.load.LATE", 0.05)
+    script, _ = stalling(".", done := threading.Event())
+    fill(tmp_path, *(mail(to=f"a@{n}.test") for n in range(80)))
+    with next_hop(script) as hop, capture_logs() as logs:
+        async with smtp.relay(tmp_path, hop.to) as running:
+            try:
+                await until(lambda: running.tally.delivered == 80)
+                fill(tmp_path, *(mail(to=f"stuck@{n}.test") for n in range(80)))
+                await until(is_held_up, 20)
+                fill(tmp_path, mail(to="a@new.test"))
+                await until(lambda: arrived(hop, "a@new.test"))
+            finally:
+                done.set()
+
+
+@pytest.mark.backends("asyncio", "trio")
 @pytest.mark.parametrize("limit", ["MOST_AHEAD", "MAX_BYTES_AT_ONCE"])
 @pytest.mark.parametrize("stalls_at", ["RCPT", "."])
 async def test_other_mail_is_found_among_more_stalled_domains_than_a_relay_can_claim(
@@ -224,7 +244,7 @@ def test_a_spare_that_is_refused_is_not_tried_again_at_once_and_takes_no_room():
 
 @pytest.mark.parametrize(
     ("was_quick", "is_newer", "most"),
-    [(False, False, 8), (True, False, 12), (False, True, 12), (True, True, 16)],
+    [(False, False, 8), (True, False, 10), (False, True, 12), (True, True, 16)],
 )
 def test_a_next_hop_that_stalls_for_everyone_gets_only_so_many_spares(was_quick, is_newer, most):
     load, opened = busy_route(0.01, "ab"), 0

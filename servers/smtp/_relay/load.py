@@ -40,9 +40,13 @@ class Load:
         return self._needs_spare and not (self._prompt or self._resting)
 
     def has_spare_for(self, claim: ClaimedMessage) -> bool:
-        """Half of the reserve is for a quick domain, and half for mail newer than the stalled."""
-        shares, halves = self.shares, self.good_signs(claim)
-        most = shares.connections + shares.spares + halves * shares.reserve // 2
+        """Stalled bulk mail may be for quick domains too, so newer mail has more of the reserve."""
+        shares, is_quick = self.shares, self.shares.is_quick(claim.destination)
+        if claim.arrived > self._newest_stalled:
+            reserve = shares.reserve if is_quick else shares.reserve // 2
+        else:
+            reserve = shares.reserve // 4 if is_quick else 0
+        most = shares.connections + shares.spares + reserve
         return not self.is_suspect(claim.destination) and self.in_use() < most
 
     def good_signs(self, claim: ClaimedMessage) -> int:
