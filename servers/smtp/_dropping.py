@@ -2,7 +2,7 @@
 
 Anyone may write there. It is sticky, so nobody can remove another's mail, and its files take its
 group, through which the receiver reads them. A file is the line `pipeflow-pickup 1`, a line of
-JSON, and the text. This module, like `sendmail`, loads nothing but the standard library.
+JSON, and the text. Until it must write one, this module loads nothing but the standard library.
 """
 
 import os
@@ -40,6 +40,9 @@ def is_prepared(directory: str) -> bool:
 def drop(letter: Letter, directory: str) -> str:
     """Put `letter` on disk, whole or not at all, and return its file. Raises OSError."""
     import json
+    from pathlib import Path
+
+    from pipeflow.extend import sync_directory, sync_file
 
     name = os.path.join(directory, f"{time.time_ns()}-{os.urandom(8).hex()}")
     try:
@@ -49,16 +52,12 @@ def drop(letter: Letter, directory: str) -> str:
             os.fchmod(file.fileno(), 0o640)  # Whatever the umask is.
             file.writelines([FORMAT, json.dumps(letter[:-1]).encode(), b"\n", letter.text])
             file.flush()
-            os.fsync(file.fileno())
+            sync_file(file.fileno())
         os.rename(name + UNFINISHED, name + READY)
     finally:
         with suppress(OSError):
             os.unlink(name + UNFINISHED)
-    descriptor = os.open(directory, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    sync_directory(Path(directory))
     return name + READY
 
 
