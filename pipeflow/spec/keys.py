@@ -15,7 +15,7 @@ from .strings import check_character, read_case, read_padding
 
 # "1,234" and "1.2.3" begin with no one number.
 _NUMBER = re.compile(
-    r"\s*([+-]?(?:[0-9]++(?:\.[0-9]++)?+|\.[0-9]++)(?:[eE][+-]?[0-9]{1,9}\b)?+)(?![.,][0-9])"
+    r"\s*([+-]?(?:[0-9]++(?>\.[0-9]++)?+|\.[0-9]++)(?>[eE][+-]?[0-9]{1,9}\b)?+)(?![.,][0-9])"
 )
 
 KeyFunction = Callable[[Any], Any]

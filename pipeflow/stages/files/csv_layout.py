@@ -61,9 +61,9 @@ def _dict_maker(names: list[str]) -> Callable[[list[str]], dict[str, str]]:
 def open_test(separators: str, skips_blanks: bool) -> Callable[[str], object]:
     """Tests whether a text ends within a quoted field."""
     ends, blanks = re.escape(separators), " *+" if skips_blanks and separators != " " else ""
-    quoted = '"[^"]*+(?:""[^"]*+)*+'
+    quoted = '"[^"]*+(?>""[^"]*+)*+'
     field = f'{blanks}(?:{quoted}"|(?!")[^{ends}]*+)'
-    return re.compile(f"(?:{field}[{ends}])*+{blanks}{quoted}").fullmatch
+    return re.compile(f"(?>{field}[{ends}])*+{blanks}{quoted}").fullmatch
 
 
 def row_reader(lines: Iterable[Any], separator: str, skips_blanks: bool = False) -> Any:

@@ -24,7 +24,7 @@ _CLASSES: Final = {
     "upper": "[A-ZÀ-ÖØ-Þ]",
     "xdigit": "[0-9A-Fa-f]",
 }
-_SET: Final = r"\[(?P<negated>[!^]?+)(?P<members>\]?+(?:\[:\w+:\]|\\.|[^\]])*+)\]"
+_SET: Final = r"\[(?P<negated>[!^]?+)(?P<members>\]?+(?>\[:\w+:\]|\\.|[^\]])*+)\]"
 _TOKEN: Final = re.compile(rf"(?P<any>\*+)|(?P<one>\?)|{_SET}|\\?(?P<plain>.)", re.DOTALL)
 _MEMBER: Final = re.compile(r"\[:(\w+):\]|\\?(.)(?:-\\?(.))?", re.DOTALL)
 # The first pair of braces that has a comma and no other braces within it.

@@ -22,7 +22,7 @@ class Heading(str):
                 'columns with "field"; "tocsv noheader" adds rows unchecked'
             )
         separator = re.escape(self.separator)
-        cell = re.compile(f'("(?:[^"]|"")*+"|[^{separator}\n]*)([{separator}\n])')
+        cell = re.compile(f'("(?>[^"]|"")*+"|[^{separator}\n]*)([{separator}\n])')
         lines, cells = [], []
         for text, end in cell.findall(rows):
             cells.append(text)

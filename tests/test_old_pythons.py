@@ -5,7 +5,10 @@ import re
 from importlib import import_module
 from re import _parser
 
-from pipeflow.servers import smtp
+from pipeflow import spec
+from pipeflow.servers import http, smtp
+from pipeflow.stages import files, text
+from pipeflow.stages.files.csv_layout import open_test
 
 
 def possessive_bodies(node):
@@ -16,15 +19,22 @@ def possessive_bodies(node):
             yield from possessive_bodies(child)
 
 
+def patterns():
+    yield "open_test", open_test(",;", True).__self__
+    for package in smtp, http, spec, files, text:
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            for name, value in vars(import_module(module.name)).items():
+                if isinstance(value, re.Pattern):
+                    yield f"{module.name}.{name}", value
+
+
 def test_only_a_character_or_an_atomic_group_is_repeated_possessively():
     """Otherwise a round that fails may keep its text, and a whole header is taken for one field."""
     safe = [["LITERAL"], ["NOT_LITERAL"], ["IN"], ["ANY"], ["ATOMIC_GROUP"]]
     found = [
-        (f"{module.name}.{name}", body)
-        for module in pkgutil.walk_packages(smtp.__path__, f"{smtp.__name__}.")
-        for name, value in vars(import_module(module.name)).items()
-        if isinstance(value, re.Pattern)
-        for body in possessive_bodies(_parser.parse(value.pattern, value.flags))
+        (name, body)
+        for name, pattern in patterns()
+        for body in possessive_bodies(_parser.parse(pattern.pattern, pattern.flags))
     ]
     assert found
     assert [(name, body) for name, body in found if body not in safe] == []
