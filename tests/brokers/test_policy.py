@@ -134,6 +134,15 @@ async def test_after_an_outage_the_messages_come_in_their_order(logs):
     assert done == list(range(100))
 
 
+def test_a_fetch_that_an_outage_overtakes_stays_behind_the_earlier_ones():
+    ledger = Ledger(Memory(0), pf.Retry(3, delay=0))
+    for ids in (0, 1), (2, 3):
+        ledger.receive(dict.fromkeys(ids, b""))
+        ledger.put_off_unstarted()
+    ledger.unshelve(4)
+    assert list(ledger.fetched) == [0, 1, 2, 3]
+
+
 def test_a_retry_that_an_outage_overtakes_keeps_its_place_and_its_attempts():
     ledger = Ledger(Memory(0), pf.Retry(3, delay=0))
     ledger.receive(dict.fromkeys(range(10), b""))

@@ -98,7 +98,10 @@ class Ledger:
         if self._lines.key_of is not None:
             join, shelve = self._lines.join, self._shelve
             values = {id: v for id, v in values.items() if join(id, partial(shelve, id, v))}
-        self.fetched = self.fetched | values if self.fetched else values
+        if self.shelved:  # while these were being fetched, so those are the older
+            self.shelved |= values
+        else:
+            self.fetched = self.fetched | values if self.fetched else values
 
     def _shelve(self, id: Id, value: bytes | None) -> None:
         self.shelved[id] = value
