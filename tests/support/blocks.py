@@ -173,7 +173,14 @@ def diverting(t):
             raise LookupError
         return record
 
-    return pf.map(picky, errors=pf.map(lambda failed: t.step(failed.record)))
+    def set_aside(failed):
+        try:
+            t.step(failed.record)
+        except Exception:
+            t.errors_flow_failed = True
+            raise
+
+    return pf.map(picky, errors=pf.map(set_aside))
 
 
 def falling_back(t):

@@ -34,6 +34,7 @@ class Trial:
         self.steps = self.resources = 0
         self.actions = {}  # by interruption
         self.failed_on = None
+        self.errors_flow_failed = False
         self.given = []  # the records that the source has parted with
         self.succeeded = {}  # by record, for each that has settled
         self.arrived = []
@@ -125,7 +126,7 @@ async def acknowledged(t):
         else:
             t.settle(record, False)
 
-    await run_flow(t, pf.source(messages(), ack=ack, nack=nack))
+    await run_flow(t, pf.source(messages(), ack=ack, nack=nack), is_endless=True)
     assert set(t.succeeded) == set(t.given)
 
 
@@ -162,7 +163,7 @@ async def threaded(t):
     await run_flow(t, pf.source(rows(), executor="thread"))
 
 
-async def run_flow(t, source, in_order=True):
+async def run_flow(t, source, in_order=True, is_endless=False):
     async def reader(io):
         while not t.has("reader ends"):
             t.step(record := await io.read())
@@ -177,7 +178,10 @@ async def run_flow(t, source, in_order=True):
     except pf.StageError as error:
         assert type(error.__cause__) is Injected, error
     else:
-        assert t.failed_on is None, "the error was lost"
+        if is_endless and t.errors_flow_failed:  # which is rebuilt, and fails only that record
+            assert t.succeeded[t.failed_on] == [False], "the error was lost"
+        else:
+            assert t.failed_on is None, "the error was lost"
     if not t.is_interrupted:
         assert sorted(t.given) == RECORDS
     if t.has("stop") or not t.is_interrupted:
