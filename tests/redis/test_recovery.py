@@ -219,6 +219,8 @@ async def test_a_consumer_with_pending_entries_is_never_deleted(server):
     with pytest.raises(pf.StageError):
         await (read(server, "leaving") | refusing("c", [])).run()
     assert server.consumers() == ["leaving", "silent"]
+    assert await read(server, "heir", once=True).collect() == ["c"]
+    assert server.consumers() == ["silent"]
 
 
 async def test_slow_work_and_what_waits_behind_it_keep_their_claims(server):

@@ -29,6 +29,9 @@ local rows = redis.call('XPENDING', stream, group, 'IDLE', ARGV[3], ARGV[4], '+'
 for i, row in ipairs(rows) do
   keep(row[1])
   result[i] = {row[1], row[4], row[3]}
+  -- A reader that left could not take its name with it, while this was pending under that.
+  if row[3] > tonumber(ARGV[6]) and #redis.call('XPENDING', stream, group, '-', '+', 1, row[2]) == 0
+  then redis.call('XGROUP', 'DELCONSUMER', stream, group, row[2]) end
 end
 return result
 """
@@ -148,7 +151,9 @@ class Group:
 
     async def claim(self, idle: float, after: bytes | None, count: int) -> list[Pending]:
         """Take over entries that nobody has touched for `idle` seconds."""
-        rows = await self._script(_CLAIM, (round(idle * 1000), _after(after), count))
+        rows = await self._script(
+            _CLAIM, (round(idle * 1000), _after(after), count, _RELEASED_IDLE)
+        )
         return [Pending(id, count, idle > _RELEASED_IDLE) for id, count, idle in rows]
 
     async def take(self, attempts: Iterable[tuple[bytes, int]]) -> list[Any]:
